@@ -1,0 +1,1 @@
+"""Batch offline inference on vLLM."""

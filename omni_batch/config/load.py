@@ -1,0 +1,133 @@
+"""Compose a job from its file, the config groups and overrides."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from omni_batch.config.schema import STAGE_KEYS, Job, Stage
+from omni_batch.errors import JobError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries conf/ and jobs/ inside the package; a checkout keeps them beside it.
+ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+
+JobLike = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def job_files() -> dict[str, Path]:
+    """The jobs that can be run by name. One in ./jobs hides a bundled one."""
+    folders = (ROOT / "jobs", Path("jobs"))
+    return {file.stem: file for folder in folders for file in sorted(folder.glob("*.yaml"))}
+
+
+def load_job(job: JobLike, arguments: Sequence[str] = (), overrides: Mapping[str, Any] | None = None) -> Job:
+    """`arguments` are in Hydra's grammar. `overrides` are Python values, never parsed or interpolated."""
+    overrides = dict(overrides or {})
+    if isinstance(overrides.get("cluster"), str):
+        arguments = [*arguments, f"cluster={overrides.pop('cluster')}"]
+    if isinstance(job, Mapping):
+        values = _merged(_compose(None, arguments), job)
+    else:
+        values = _compose(_find(os.fspath(job)), arguments)
+    for dotted, value in overrides.items():
+        *parents, last = dotted.split(".")
+        nested = {last: value}
+        for parent in reversed(parents):
+            nested = {parent: nested}
+        values = _merged(values, nested)
+    return _validate(values)
+
+
+def _find(name: str) -> Path:
+    if name.endswith((".yaml", ".yml")):
+        return Path(name)
+    files = job_files()
+    if name not in files:
+        raise JobError(f"job: no job named {name!r}.{suggest(name, files)} The jobs are {', '.join(files)}.")
+    return files[name]
+
+
+def _compose(file: Path | None, arguments: Sequence[str]) -> dict[str, Any]:
+    folder = str((file.parent if file else Path()).resolve())
+    OmegaConf.register_new_resolver("job_dir", lambda: folder, replace=True)
+    # The caller may be a Hydra application itself, whose state must outlive this call.
+    callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        node = OmegaConf.load(file) if file else OmegaConf.create()
+        if not OmegaConf.is_dict(node):
+            raise JobError(f"job: {file} must hold keys and values, not a list.")
+        ConfigStore.instance().store(group="job", name="chosen", node=node, package="_global_")
+        with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+            config = compose("config", [_forced(argument) for argument in arguments])
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        return values
+    except OverrideParseException as error:
+        raise JobError(
+            f"cannot parse the override {error.override.lstrip('+')!r}. Write key=value, and quote text "
+            "for both the shell and Hydra: \"prompt.user='{{ question }}'\"."
+        ) from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeError) as error:
+        cause = str(error.__cause__ or error).split("\nConfig search path")[0]
+        raise JobError(f"job {file or ''}: {cause.strip()}") from None
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def _forced(argument: str) -> str:
+    """Spare users Hydra's `+`: the schema, not the job file, decides which keys exist."""
+    return argument if argument.startswith(("cluster=", "~")) else "++" + argument.lstrip("+")
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if isinstance(over, os.PathLike):
+        return os.fspath(over)
+    if not isinstance(over, Mapping):
+        return over
+    if isinstance(base, list) and all(str(key).isdigit() for key in over):
+        return [_merged(item, over.get(str(index), {})) for index, item in enumerate(base)]
+    base = base if isinstance(base, Mapping) else {}
+    return {**base, **{key: _merged(base.get(key), value) for key, value in over.items()}}
+
+
+def _validate(values: dict[str, Any]) -> Job:
+    known = [*Job.model_fields, *STAGE_KEYS]
+    for key in values:
+        if key not in known:
+            raise JobError(f"unknown key {key!r}.{suggest(str(key), known)}")
+    if isinstance(source := values.get("source"), dict) and source.get("data") is not None:
+        values["source"] = {**source, "path": None}
+    shared = {key: value for key in STAGE_KEYS if (value := values.pop(key, None)) is not None}
+    stages = values.pop("stages", None)
+    if stages and (misplaced := shared.keys() & {"prompt", "embeddings"}):
+        raise JobError(f"{min(misplaced)}: a job with stages sets this in each stage.")
+    if not isinstance(stages, list | None):
+        raise JobError(f"stages: expected a list of mappings with the keys {', '.join(Stage.model_fields)}.")
+    try:
+        return Job.model_validate({**values, "stages": [_merged(shared, stage) for stage in stages or [{}]]})
+    except ValidationError as error:
+        problems = [_describe(problem, has_stages=bool(stages)) for problem in error.errors()]
+        raise JobError("\n".join(problems)) from None
+
+
+def _describe(problem: Any, has_stages: bool) -> str:
+    place = problem["loc"]
+    if place[:1] == ("stages",) and not has_stages:
+        place = place[2:]
+    key = ".".join(map(str, place)) or "job"
+    if problem["type"] == "missing":
+        return f"{key}: this key is required."
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    # Storage options may hold credentials.
+    found = "" if "storage_options" in place else f"; found {problem['input']!r}"
+    return f"{key}: {problem['msg']}{found}."

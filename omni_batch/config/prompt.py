@@ -1,0 +1,87 @@
+"""How a row becomes a prompt."""
+
+from typing import Any, Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from omni_batch.config.section import Names, Section
+
+FORMS = ("user", "user_file", "messages", "text", "token_ids", "embeds", "request")
+
+
+class PerRow(Section):
+    sampling: str | None = None
+    """Column of sampling parameters (a struct or JSON text) that override the job's."""
+    adapter: str | None = None
+    """Column naming one of `model.adapters`."""
+    tools: str | None = None
+    """Column of tool definitions."""
+    chat_template_kwargs: str | None = None
+    """Column of chat-template arguments."""
+    mm_processor_kwargs: str | None = None
+    """Column of arguments for the model's media processor."""
+    cache_salt: str | None = None
+    """Column of salts; only rows with the same salt share cached prefixes."""
+    priority: str | None = None
+    """Column of integers; lower runs first among the rows in view."""
+
+
+class PromptConfig(Section):
+    system: str | None = None
+    """Template of the system turn."""
+    system_file: str | None = None
+    """File holding that template."""
+    user: str | None = None
+    """Template of one user turn."""
+    user_file: str | None = None
+    """File holding that template."""
+    messages: str | None = None
+    """Column of conversations; a final assistant turn is dropped and regenerated."""
+    text: str | None = None
+    """Template of a raw prompt, with no chat template."""
+    text_pair: str | None = None
+    """Template of the second text, for `task: score`."""
+    token_ids: str | None = None
+    """Column of token ids."""
+    embeds: str | None = None
+    """Column of `[tokens, hidden]` prompt embeddings."""
+    request: str | None = None
+    """Column of vLLM-style request dicts."""
+    images: Names = []
+    """Image columns."""
+    audio: Names = []
+    """Audio columns. With no other prompt, the audio is transcribed."""
+    video: Names = []
+    """Video columns."""
+    image_embeds: Names = []
+    """Columns of stored encoder outputs that stand in for images."""
+    audio_embeds: Names = []
+    """Columns of stored encoder outputs that stand in for audio."""
+    video_embeds: Names = []
+    """Columns of stored encoder outputs that stand in for videos."""
+    video_frames: PositiveInt | None = None
+    """Frames taken from each video; by default vLLM's choice for the model, or 8 for an image-only model."""
+    language: str | None = None
+    """Language code of the speech to transcribe; by default detected for each clip."""
+    tools: list[dict[str, Any]] | None = None
+    """Tool definitions for the chat template."""
+    chat_template: str | None = None
+    """A chat template to use in place of the model's."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Arguments for the chat template, such as `enable_thinking`."""
+    truncate: Literal["left", "right"] | None = None
+    """The side to cut from an over-long prompt, which is then flagged in `truncated`. Unset, it is an error."""
+    additional_information: Names = []
+    """Columns that travel with the request to the engine."""
+    per_row: PerRow = PerRow()
+
+    @property
+    def transcribes(self) -> bool:
+        return bool(self.audio) and all(getattr(self, form) is None for form in FORMS)
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        given = [form for form in FORMS if getattr(self, form) is not None]
+        if len(given) != 1 and not self.transcribes:
+            raise ValueError(f"give exactly one of {', '.join(FORMS)}; found {' and '.join(given) or 'none'}.")
+        return self

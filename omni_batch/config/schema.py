@@ -1,0 +1,197 @@
+"""Every key of a job, with its default and its meaning."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from omni_batch.config.cluster import ClusterConfig as ClusterConfig
+from omni_batch.config.prompt import PromptConfig as PromptConfig
+from omni_batch.config.section import Names, Section
+
+Task = Literal["generate", "embed", "classify", "score"]
+Include = Literal["prompt_token_ids", "output_token_ids", "logprobs", "prompt_logprobs", "rendered_prompt"]
+
+
+class ModelConfig(Section):
+    name: str
+    """Hub id or folder."""
+    revision: str | None = None
+    """Branch, tag or commit. It is resolved once, and a resumed job keeps that commit."""
+    adapters: dict[str, str] = {}
+    """LoRA adapters: name to hub id or folder."""
+    adapter: str | None = None
+    """The adapter for rows that name none."""
+
+    @model_validator(mode="after")
+    def _adapter_is_listed(self) -> Self:
+        if self.adapter is not None and self.adapter not in self.adapters:
+            raise ValueError(f"adapter {self.adapter!r} is not among model.adapters: {list(self.adapters)}.")
+        return self
+
+
+class SourceConfig(Section):
+    path: Names = []
+    """File, folder, glob, fsspec URL or hub dataset id, or a list of them."""
+    data: Any = Field(default=None, exclude=True, repr=False)
+    """From Python, in place of `path`: an Arrow table, a `datasets` dataset or a list of dicts."""
+    format: str | None = None
+    """The files' format, where their names do not tell."""
+    subset: str | None = None
+    """Subset (configuration) of a Hugging Face dataset."""
+    split: str | None = None
+    """Split of a Hugging Face dataset."""
+    revision: str | None = None
+    """Branch, tag or commit of a hub dataset."""
+    limit: NonNegativeInt | None = None
+    """Use only the first rows."""
+    media_root: str | None = None
+    """Folder that relative media paths start from; by default the source's."""
+    allowed_hosts: Names = []
+    """Hosts that media may be fetched from although their address is not public."""
+    storage_options: dict[str, Any] = Field(default={}, exclude=True, repr=False)
+    """Options for the source's fsspec file system. Never recorded."""
+
+    @model_validator(mode="after")
+    def _path_or_data(self) -> Self:
+        if bool(self.path) == (self.data is not None):
+            raise ValueError("give source.path or, from Python, source.data.")
+        return self
+
+
+class Limits(Section):
+    max_pixels: PositiveInt = 250_000_000
+    """Pixels in an image or a video frame."""
+    max_media_bytes: PositiveInt = 1 << 30
+    """Encoded size of one image, clip or video."""
+    max_duration_s: PositiveFloat = 4 * 3600
+    """Length of a clip or video."""
+    max_row_bytes: PositiveInt = 1536 << 20
+    """Size of the columns that one row's prompt uses."""
+    fetch_timeout_s: PositiveFloat = 60
+    """Time for one attempt to fetch a URL."""
+
+
+class Embedding(Section):
+    of: Literal["hidden", "encoder"] = "hidden"
+    """The language model's hidden states, or the media encoder's output."""
+    span: Literal["prompt", "output", "all"] = "prompt"
+    """The positions of `hidden` to use."""
+    pool: Literal["mean", "last", "none"] = "mean"
+    """How positions become one vector; `none` keeps them all."""
+    layer: int = -1
+    """Index into transformers' `hidden_states`; -1 is after the final norm."""
+    dtype: Literal["float32", "float16"] = "float32"
+    """Type of the stored numbers."""
+    normalize: bool = False
+    """Scale each vector to unit length."""
+
+    @model_validator(mode="after")
+    def _encoder_has_no_positions(self) -> Self:
+        if self.of == "encoder" and (self.span, self.layer) != ("prompt", -1):
+            raise ValueError("span and layer apply to `of: hidden` only.")
+        return self
+
+
+class OutputConfig(Section):
+    path: str
+    """Output folder, local or an fsspec URL."""
+    format: Literal["parquet", "arrow"] = "parquet"
+    """Format of the part files."""
+    keep: Literal["all"] | Names | None = Field(default=None, union_mode="left_to_right")
+    """Input columns to copy; by default all but embedded media and tensors."""
+    include: list[Include] = []
+    """Further columns to write."""
+    prefix: str = ""
+    """Text put before the name of each column that the run adds."""
+    part_rows: PositiveInt | None = None
+    """Input rows in a part file; by default chosen for parts of about 256 MB. Fixed by the first run."""
+    storage_options: dict[str, Any] = Field(default={}, exclude=True, repr=False)
+    """Options for the output's fsspec file system. Never recorded."""
+
+
+class RunConfig(Section):
+    max_error_rate: float = Field(default=0.05, ge=0, le=1)
+    """Share of bad rows above which the exit status is 1."""
+    retry_errors: bool = False
+    """Compute the error rows again, and only those."""
+    overwrite: bool = False
+    """Delete what an earlier run wrote to the output folder, and start over."""
+    shard: str = "0/1"
+    """`i/n`: do the i-th of n equal ranges of rows, counting from 0."""
+    render_processes: PositiveInt | None = None
+    """Processes that decode and render; by default chosen from the cores granted."""
+    lookahead_rows: PositiveInt = 200_000
+    """Rows looked at together to find duplicates, shared media and shared prefixes."""
+    lookahead_mb: PositiveInt = 512
+    """Memory for those rows, undecoded. Two such blocks are held at a time."""
+    window_mb: PositiveInt | None = None
+    """Memory for rendered requests waiting in or for the engine; by default a quarter of that granted."""
+    max_restarts: NonNegativeInt = 8
+    """Restarts of a dead or hung worker, with no row succeeding in between, before the job fails."""
+    stall_timeout_s: PositiveFloat = 600
+    """Time without an engine step, or spent rendering one batch of rows, that counts as a hang."""
+    startup_timeout_s: PositiveFloat = 3600
+    """Time for the engine to download, load and compile the model."""
+
+    @field_validator("shard")
+    @classmethod
+    def _shard_is_i_of_n(cls, shard: str) -> str:
+        match = re.fullmatch(r"(\d+)/(\d+)", shard)
+        if not match or int(match[1]) >= int(match[2]):
+            raise ValueError(f"expected i/n with 0 <= i < n, found {shard!r}.")
+        return shard
+
+    def rows_of(self, total: int) -> range:
+        index, count = map(int, self.shard.split("/"))
+        return range(total * index // count, total * (index + 1) // count)
+
+
+class Stage(Section):
+    name: str = Field(default="", pattern=r"^\w*$")
+    """Name of the stage, put before its columns' names."""
+    task: Task = "generate"
+    """What the model does."""
+    model: ModelConfig
+    engine: dict[str, Any] = {}
+    """Any vLLM engine argument."""
+    prompt: PromptConfig
+    sampling: dict[str, Any] = {}
+    """Any vLLM sampling parameter or, for the other tasks, pooling parameter."""
+    embeddings: dict[str, Embedding] = {}
+
+    @model_validator(mode="after")
+    def _fits_the_task(self) -> Self:
+        if self.embeddings and self.task != "generate":
+            raise ValueError(f"embeddings are captured while generating, and the task is {self.task!r}.")
+        if (self.task == "score") != (self.prompt.text_pair is not None and self.prompt.text is not None):
+            raise ValueError("`task: score` and prompt.text with prompt.text_pair go together.")
+        return self
+
+
+STAGE_KEYS = tuple(key for key in Stage.model_fields if key != "name")
+
+
+class Job(Section):
+    """A job with no `stages` of its own is loaded as one unnamed stage."""
+
+    source: SourceConfig
+    stages: list[Stage] = Field(min_length=1)
+    output: OutputConfig
+    run: RunConfig = RunConfig()
+    limits: Limits = Limits()
+    cluster: ClusterConfig = ClusterConfig()
+
+    def prefix(self, stage: Stage) -> str:
+        """What stands before the names of this stage's columns."""
+        return self.output.prefix + (f"{stage.name}_" if stage.name else "")
+
+    @model_validator(mode="after")
+    def _stages_chain(self) -> Self:
+        names = [stage.name for stage in self.stages]
+        if len(names) > 1 and (not all(names) or len(set(names)) < len(names)):
+            raise ValueError(f"each stage needs a name of its own; found {names}.")
+        for stage in self.stages[:-1]:
+            if stage.sampling.get("n", 1) != 1:
+                raise ValueError(f"stage {stage.name!r} sets sampling.n, which only the last stage may.")
+        return self

@@ -1,0 +1,76 @@
+"""What moves through the pipeline. All of it pickles, and none of it needs torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from omni_batch.errors import RowError
+
+Modality = Literal["image", "audio", "video"]
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Consecutive rows of one source file, with their media undecoded."""
+
+    file: str
+    first_row: int  # within the file
+    first_index: int  # within the whole source
+    table: pa.Table
+    errors: dict[int, str] = field(default_factory=dict)  # by position in `table`, where the row is null
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """An array as bytes, so that bfloat16 travels too and reading a dataset needs no torch."""
+
+    data: bytes
+    shape: tuple[int, ...]
+    dtype: str  # as torch names it: "float32", "bfloat16", "uint8"
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """One image, clip or video: encoded bytes, an array, or the place to fetch it from."""
+
+    modality: Modality
+    content: bytes | Tensor | None = None  # None until `location` is fetched
+    location: str | None = None
+    digest: str | None = None  # of all that decides the decoded value; None until there is content
+    rate: float | None = None  # of an array: samples or frames a second
+    is_embedding: bool = False  # `content` is an encoder's output
+    uuid: str | None = None  # the user's own id for it
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """One row's request, before any model is involved.
+
+    At most one of `messages`, `text`, `token_ids` and `embeds` is set; with none, the audio is transcribed.
+    In `messages`, a content part `{"type": "image" | "audio" | "video"}` stands for the next of `media`.
+    """
+
+    messages: list[dict[str, Any]] | None = None
+    text: str | None = None
+    token_ids: list[int] | None = None
+    embeds: Tensor | None = None
+    media: tuple[Media, ...] = ()
+    text_pair: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    sampling: dict[str, Any] | None = None  # over the job's, in the same spelling
+    adapter: str | None = None  # a key of model.adapters
+    priority: int = 0
+    # Further keys of a vLLM prompt: mm_processor_kwargs, cache_salt, additional_information,
+    # model_intermediate_buffer, negative_prompt, negative_prompt_embeds. Arrays in them are Tensors.
+    extras: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """What became of a prompt: a dict of output columns for each sample, or an error."""
+
+    task_id: int
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    error: RowError | None = None
