@@ -1,0 +1,83 @@
+"""What every format provides: a scan when the job is planned, then rows on demand."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from omni_batch.sources.storage import StoredFile
+
+BATCH_ROWS = 8192
+BATCH_BYTES = 32 << 20
+# Seeking to a mark and skipping this far takes milliseconds, and a terabyte has only 65,000 of them.
+MARK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    num_rows: int
+    schema: pa.Schema
+    marks: list[tuple[int, int]] = field(default_factory=list)  # a row, and where to seek for it
+    is_whole: bool = True  # false if it stopped at the limit
+
+    def mark_before(self, row: int) -> tuple[int, int]:
+        return max((mark for mark in self.marks if mark[0] <= row), default=(0, 0))
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    table: pa.Table
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+class Reader(ABC):
+    """The rows of one source file."""
+
+    name: str
+    num_bytes: int
+    fingerprint: str
+    declares_types = True  # false where the types are inferred from the values
+
+    @abstractmethod
+    def scan(self, limit: int | None) -> Scan:
+        """Count the rows and find their schema. May stop after `limit` rows."""
+
+    @abstractmethod
+    def read(self, scan: Scan, start: int, schema: pa.Schema) -> Iterator[Batch]:
+        """The rows from `start` to the file's end, lazily. The caller casts them to `schema`."""
+
+
+class FileReader(Reader):
+    def __init__(self, file: StoredFile) -> None:
+        self.file = file
+        self.name = file.name
+        self.num_bytes = file.size
+        self.fingerprint = file.fingerprint
+
+
+def blank(num_rows: int) -> pa.Table:
+    """Rows with no columns; cast to a schema, they are null."""
+    return pa.table({"": pa.nulls(num_rows)}).select([])
+
+
+def unreadable(num_rows: int, cause: str) -> Iterator[Batch]:
+    for start in range(0, num_rows, BATCH_ROWS):
+        count = min(BATCH_ROWS, num_rows - start)
+        yield Batch(blank(count), dict.fromkeys(range(count), cause))
+
+
+def slices(table: pa.Table) -> Iterator[pa.Table]:
+    """The table in pieces within the batch limits; a single row may exceed them."""
+    start = 0
+    while start < table.num_rows:
+        piece = table.slice(start, min(BATCH_ROWS, table.num_rows - start))
+        while piece.num_rows > 1 and _bytes_in(piece) > BATCH_BYTES:
+            piece = piece.slice(0, piece.num_rows // 2)
+        yield piece
+        start += piece.num_rows
+
+
+def _bytes_in(table: pa.Table) -> int:
+    # Slicing does not shrink a dictionary, so counting one would end in batches of one row.
+    return sum(column.nbytes for column in table.columns if not pa.types.is_dictionary(column.type))

@@ -1,0 +1,149 @@
+"""The bytes of a file on any fsspec file system.
+
+An outage is retried here and leaves as a RunError. So any other error that a reader meets is the
+content's fault, and only those may become bad rows.
+"""
+
+import io
+import lzma
+import posixpath
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar
+
+import pyarrow as pa
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+from omni_batch.errors import JobError, RunError
+
+T = TypeVar("T")
+
+RETRY_DELAYS_S: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30)
+BUFFER_BYTES = 2 << 20
+CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
+# What file systems call the thing that changes with the content, the most telling first.
+VERSION_KEYS = ("blob_id", "ETag", "etag", "Digest", "mtime", "LastModified", "last_modified", "created")
+
+
+def redact(text: str) -> str:
+    """The text without the passwords and signatures of the URLs in it."""
+    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", text))
+
+
+def retrying(action: Callable[[], T], what: str) -> T:
+    """Do something with storage. Answers that waiting will not change pass through."""
+    delays = iter(RETRY_DELAYS_S)
+    while True:
+        try:
+            return action()
+        except (FileNotFoundError, NotADirectoryError, PermissionError, JobError):
+            raise
+        except Exception as error:  # each file system has exceptions of its own
+            if (delay := next(delays, None)) is None:
+                raise RunError(redact(f"cannot read {what}: {type(error).__name__}: {error}")) from None
+            time.sleep(delay)
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFile:
+    fs: AbstractFileSystem
+    path: str
+    name: str
+    size: int
+    fingerprint: str
+
+    @classmethod
+    def from_info(cls, fs: AbstractFileSystem, info: dict[str, Any], name: str) -> "StoredFile":
+        if info.get("size") is None:
+            raise JobError(f"source.path: the server does not tell the size of {name}. Download it first.")
+        version = next((info[key] for key in VERSION_KEYS if info.get(key)), "")
+        return cls(fs, info["name"], name, info["size"], f"{info['size']}-{version}")
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def codec(self) -> str | None:
+        return CODECS.get(posixpath.splitext(self.name)[1].lower())
+
+    def open(self) -> io.RawIOBase:
+        """The bytes as stored, unbuffered and seekable."""
+        return _RetryingFile(self)
+
+    @contextmanager
+    def stream(self, offset: int = 0) -> Iterator[IO[bytes]]:
+        """The content, decompressed and buffered. Only an uncompressed file has offsets."""
+        with io.BufferedReader(self.open(), BUFFER_BYTES) as stored:
+            stored.seek(offset)
+            if self.codec is None:
+                yield stored
+            elif self.codec == "xz":
+                yield lzma.LZMAFile(stored)
+            else:
+                yield io.BufferedReader(pa.CompressedInputStream(stored, self.codec), BUFFER_BYTES)
+
+
+def suffix_of(name: str) -> str:
+    """The extension that tells a file's format: `.jsonl` for `a.JSONL.gz`."""
+    stem, suffix = posixpath.splitext(name.lower())
+    return posixpath.splitext(stem)[1] if suffix in CODECS else suffix
+
+
+class _RetryingFile(io.RawIOBase):
+    """Reopens the file after a failed read, and goes on at the same byte."""
+
+    def __init__(self, file: StoredFile) -> None:
+        self._file = file
+        self._handle: IO[bytes] | None = None
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._file.size - self._position
+        size = left if size < 0 else min(size, left)
+        if size <= 0:
+            return b""
+        try:
+            data = retrying(lambda: self._read_exactly(size), self._file.name)
+        except OSError as error:
+            raise RunError(redact(f"cannot read {self._file.name}: {error!r}")) from None
+        self._position += size
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        if self._handle is not None:
+            self._handle.close()
+        super().close()
+
+    def _read_exactly(self, size: int) -> bytes:
+        # Without a cache: fsspec's read-ahead would fetch tens of MB at each hop between Parquet columns.
+        handle = self._handle or self._file.fs.open(self._file.path, "rb", cache_type="none")
+        self._handle = None
+        if handle.seek(0, io.SEEK_END) != self._file.size:
+            handle.close()
+            raise FileNotFoundError("it changed after the job was planned")
+        handle.seek(self._position)
+        data = handle.read(size)
+        if len(data) != size:
+            raise OSError(f"got {len(data)} of {size} bytes")
+        self._handle = handle
+        return data
