@@ -1,0 +1,214 @@
+"""Bytes and arrays to pixels, samples and frames."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+
+from omni_batch.config.schema import Limits
+from omni_batch.errors import RowError
+from omni_batch.media.tensors import to_numpy
+from omni_batch.media.web import printable
+from omni_batch.records import Media, Tensor
+
+_MAX_CHANNELS = 32
+
+
+def decode_image(media: Media, limits: Limits) -> Image.Image:
+    """Upright RGB pixels, with transparency laid on white and no metadata left to act on twice."""
+    from vllm.multimodal.image import convert_image_mode, open_image
+
+    with _content_of(media) as content:
+        if isinstance(content, Tensor):
+            image = _image_of_array(to_numpy(content), limits)
+        else:
+            # Both are global, and other libraries change them.
+            Image.MAX_IMAGE_PIXELS = limits.max_pixels
+            ImageFile.LOAD_TRUNCATED_IMAGES = False
+            image = open_image(io.BytesIO(content))
+            _check_pixels(*image.size, limits)
+            image.load()
+            with contextlib.suppress(Exception):  # broken EXIF does not spoil sound pixels
+                ImageOps.exif_transpose(image, in_place=True)
+            if image.mode == "F":
+                image = Image.fromarray(_to_uint8(np.asarray(image)))
+            elif image.mode.startswith("I"):  # Pillow would clip these at 255
+                image = Image.fromarray(_to_uint8(np.asarray(image).clip(0, 65535).astype(np.uint16)))
+        if image.mode == "RGB" and image.has_transparency_data:
+            image = image.convert("RGBA")
+        image = convert_image_mode(image, "RGB")
+        image.info.clear()
+        return image
+
+
+def decode_audio(media: Media, rate: int | None, limits: Limits) -> tuple[np.ndarray, float]:
+    """Mono float32 samples at `rate`, or with None at the clip's own, and that rate."""
+    with _content_of(media) as content:
+        if isinstance(content, Tensor):
+            return _audio_of_array(to_numpy(content), media.rate, rate, limits)
+        # Not vLLM's loader: where it falls back on PyAV, integer samples stay unscaled and interleaved.
+        with _open_container(content, limits) as container:
+            if not container.streams.audio:
+                raise ValueError("it has no sound track")
+            stream = container.streams.audio[0]
+            rate = rate or stream.rate
+            return _mono(container.decode(stream), rate, limits), rate
+
+
+def decode_video(media: Media, limits: Limits, **loader_options: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    """Sampled `[frames, height, width, 3]` pixels, and vLLM's metadata of their timing."""
+    from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
+
+    loader = VideoMediaIO(ImageMediaIO(), **loader_options)
+    with _content_of(media) as content:
+        if isinstance(content, Tensor):
+            return _video_of_array(to_numpy(content), media.rate, loader, limits)
+        with _open_container(content, limits) as container:
+            if not container.streams.video:
+                raise ValueError("it has no picture track")
+            _check_pixels(container.streams.video[0].width, container.streams.video[0].height, limits)
+        frames, metadata = loader.load_bytes(content).media
+        if not len(frames):
+            raise ValueError("no frame could be read")
+        return frames, metadata
+
+
+@contextlib.contextmanager
+def _content_of(media: Media) -> Iterator[bytes | Tensor]:
+    """Whatever a decoder raises on untrusted bytes is that row's error."""
+    assert media.content is not None
+    name = f"the {media.modality} {printable(media.location or '')}".rstrip()
+    if media.content == b"":
+        raise RowError("decode", f"{name} is empty.")
+    try:
+        yield media.content
+    except ImportError:
+        raise
+    except Image.DecompressionBombError:
+        raise RowError("decode", f"cannot decode {name}: it declares more than limits.max_pixels.") from None
+    except (UnidentifiedImageError, av.FFmpegError) as error:
+        start = media.content[:16] if isinstance(media.content, bytes) else b""
+        cause = error.strerror or "unknown format"
+        raise RowError("decode", f"cannot decode {name}, which starts with {start!r}: {cause}.") from None
+    except Exception as error:
+        cause = str(error).rstrip(".") or type(error).__name__
+        raise RowError("decode", f"cannot decode {name}: {cause}.") from None
+
+
+def _check_pixels(width: int, height: int, limits: Limits) -> None:
+    if width * height > limits.max_pixels:
+        raise ValueError(f"{width}x{height} is more than limits.max_pixels ({limits.max_pixels})")
+
+
+def _check_duration(seconds: float, limits: Limits) -> None:
+    if seconds > limits.max_duration_s:
+        raise ValueError(f"{seconds:.1f} s is longer than limits.max_duration_s ({limits.max_duration_s:g})")
+
+
+@contextlib.contextmanager
+def _open_container(content: bytes, limits: Limits) -> Iterator[av.container.InputContainer]:
+    # A playlist is a media file too, and FFmpeg would open the files and URLs that it lists.
+    options = {"protocol_whitelist": "none"}
+    with av.open(io.BytesIO(content), "r", container_options=options, metadata_errors="ignore") as container:
+        _check_duration((container.duration or 0) / av.time_base, limits)
+        yield container
+
+
+def _to_uint8(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        return pixels
+    if not np.isfinite(pixels).all() or pixels.min() < 0:
+        raise ValueError("its pixels are negative or not finite; give them unnormalised")
+    brightest = pixels.max()
+    if pixels.dtype.kind in "fb" and brightest <= 1:
+        white = 1
+    else:
+        white = 65535 if pixels.dtype == np.uint16 or brightest > 255 else 255
+    return (pixels.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+
+
+def _channels_last(pixels: np.ndarray) -> np.ndarray:
+    if pixels.shape[-1] > 4 and pixels.shape[-3] <= 4:
+        pixels = np.moveaxis(pixels, -3, -1)
+    if pixels.shape[-1] > 4:
+        raise ValueError(f"an array of shape {list(pixels.shape)} has no axis of colour channels")
+    return pixels
+
+
+def _image_of_array(pixels: np.ndarray, limits: Limits) -> Image.Image:
+    if pixels.ndim not in (2, 3) or not pixels.size:
+        raise ValueError(f"expected an array of [height, width, channels], found {list(pixels.shape)}")
+    pixels = _channels_last(np.atleast_3d(pixels))
+    _check_pixels(pixels.shape[1], pixels.shape[0], limits)
+    return Image.fromarray(_to_uint8(pixels[..., 0] if pixels.shape[-1] == 1 else pixels))
+
+
+def _mono(frames: Iterable[av.AudioFrame], rate: int, limits: Limits) -> np.ndarray:
+    # Channels are averaged here, because FFmpeg's own mix of stereo is 3 dB louder and can clip.
+    resampler = av.AudioResampler(format="flt", rate=rate)
+    chunks, count = [], 0
+    for frame in _then_none(frames):
+        for part in resampler.resample(frame):
+            chunks.append(part.to_ndarray().reshape(part.samples, -1).mean(axis=1))
+            count += part.samples
+        _check_duration(count / rate, limits)  # the header may have understated it
+    if not count:
+        raise ValueError("it has no samples")
+    samples = np.concatenate(chunks)
+    if not np.isfinite(samples).all():
+        raise ValueError("its samples hold NaN or infinity")
+    return samples
+
+
+def _then_none(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame | None]:
+    yield from frames
+    yield None  # flushes the resampler
+
+
+def _audio_of_array(
+    samples: np.ndarray, own_rate: float | None, rate: int | None, limits: Limits
+) -> tuple[np.ndarray, float]:
+    own_rate = own_rate or rate  # as in vLLM, a bare array is taken to be at the model's rate
+    if own_rate is None:
+        raise ValueError("an array needs its rate: give {array, sampling_rate}")
+    if samples.ndim == 1:
+        samples = samples[None]
+    if samples.ndim != 2 or not 0 < min(samples.shape) <= _MAX_CHANNELS:
+        raise ValueError(
+            f"expected an array of [samples] or [channels, samples], found {list(samples.shape)}"
+        )
+    _check_duration(max(samples.shape) / own_rate, limits)
+    mono = samples.mean(axis=int(np.argmin(samples.shape)), dtype=np.float32)
+    if samples.dtype.kind in "iu":
+        # Lists of 16-bit samples come out of JSON and Python as wider integers.
+        is_widened = samples.itemsize > 2 and np.abs(mono).max() <= 1 << 15
+        half_range = 1 << (15 if is_widened else min(samples.itemsize, 4) * 8 - 1)
+        mono = mono / half_range - int(samples.dtype.kind == "u")
+    frame = av.AudioFrame.from_ndarray(mono[None], format="flt", layout="mono")
+    frame.sample_rate = round(own_rate)
+    rate = rate or frame.sample_rate
+    return _mono([frame], rate, limits), rate
+
+
+def _video_of_array(
+    frames: np.ndarray, fps: float | None, loader: Any, limits: Limits
+) -> tuple[np.ndarray, dict[str, Any]]:
+    from vllm.multimodal.image import convert_image_mode
+    from vllm.multimodal.video import VideoBackend, VideoSourceMetadata, VideoTargetMetadata
+
+    if frames.ndim != 4 or not frames.size:
+        raise ValueError(
+            f"expected an array of [frames, height, width, channels], found {list(frames.shape)}"
+        )
+    fps = fps or 1.0  # vLLM's own assumption for frames with no timing
+    source = VideoSourceMetadata(len(frames), fps, len(frames) / fps)
+    _check_duration(source.duration, limits)
+    target = VideoTargetMetadata(loader.num_frames, loader.kwargs.get("fps", -1), limits.max_duration_s)
+    indices = VideoBackend.compute_frames_index_to_sample(source, target)
+    images = [_image_of_array(frame, limits) for frame in _to_uint8(frames[indices])]
+    pixels = np.stack([np.asarray(convert_image_mode(image, "RGB")) for image in images])
+    return pixels, VideoBackend.create_hf_metadata(source, indices, "array")

@@ -1,0 +1,137 @@
+"""The bytes behind a path or a URL."""
+
+import errno
+import os
+import posixpath
+import stat
+import time
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote, unquote
+
+import fsspec
+
+from omni_batch.config.schema import Limits
+from omni_batch.errors import RowError, RunError
+from omni_batch.media import web
+from omni_batch.media.identity import UuidLedger, with_content
+from omni_batch.media.web import printable
+from omni_batch.records import Media
+
+# Stores whose URLs name no host. Any other scheme would be a way round the address check.
+_STORES = ("s3", "gs", "gcs", "hf")
+_BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+class Fetcher:
+    """Relative paths start from `root`. A dataset that `is_remote` may name no file outside it."""
+
+    def __init__(
+        self,
+        root: str | None,
+        is_remote: bool,
+        allowed_hosts: Sequence[str],
+        limits: Limits,
+        storage_options: dict[str, Any],
+    ) -> None:
+        root = root and root.removeprefix("file://")
+        self._root_url = root.rstrip("/") + "/" if root and "://" in root else None
+        self._folder = os.path.realpath(root) if root and not self._root_url else None
+        self._is_remote = is_remote
+        self._max_bytes = limits.max_media_bytes
+        self._storage_options = storage_options
+        self._downloader = web.Downloader(allowed_hosts, limits)
+        self._uuids = UuidLedger()
+
+    def fetch(self, media: Media) -> Media:
+        """The same item with its content and digest. Blocking and thread-safe."""
+        if media.content is None:
+            assert media.location is not None
+            media = with_content(media, self._read(media.location))
+        self._uuids.check(media)
+        return media
+
+    def _read(self, location: str) -> bytes:
+        scheme, separator, rest = location.partition("://")
+        scheme = scheme.lower() if separator else None
+        if scheme in ("http", "https"):
+            return self._downloader.get(location.strip())
+        if scheme == "file":
+            return self._read_file(unquote(rest))
+        if self._root_url and (
+            location.startswith(self._root_url) or not (scheme or os.path.isabs(location))
+        ):
+            return self._read_under_root(self._root_url, location.removeprefix(self._root_url))
+        if scheme is None:
+            return self._read_file(location)
+        if scheme not in _STORES:
+            known = ", ".join(("http", "https", "file", *_STORES))
+            raise RowError("read", f"cannot read {printable(location)}: media URLs start with {known}.")
+        if self._is_remote:
+            raise _outside_root(location)
+        is_own = self._root_url is not None and self._root_url.startswith(f"{scheme}://")
+        store = fsspec.filesystem(scheme, **(self._storage_options if is_own else {}))
+        return self._read_object(store, rest, location, is_own)
+
+    def _read_file(self, location: str) -> bytes:
+        try:
+            path = os.path.realpath(os.path.join(self._folder or "", location))
+            if self._is_remote and not (self._folder and path.startswith(os.path.join(self._folder, ""))):
+                raise _outside_root(location)
+            status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
+                raise RowError("read", f"{printable(path)} is not a regular file.")
+            self._check_size(status.st_size, path)
+            with open(path, "rb") as file:
+                return file.read()
+        except ValueError as error:
+            raise RowError("read", f"{printable(location)!r} is not a path: {error}.") from None
+        except OSError as error:
+            message = f"cannot read {printable(error.filename or location)}: {error.strerror}."
+            if error.errno not in _BAD_PATH:
+                raise RunError(message) from error
+            if self._folder and not os.path.isabs(location) and not os.path.isdir(self._folder):
+                raise RunError(
+                    f"the media folder {self._folder} is missing; see source.media_root."
+                ) from None
+            raise RowError("read", message) from None
+
+    def _read_under_root(self, root: str, location: str) -> bytes:
+        relative = posixpath.normpath(location)
+        if self._is_remote and relative.split("/")[0] in ("", ".."):
+            raise _outside_root(location)
+        store, folder = fsspec.url_to_fs(root, **self._storage_options)
+        if "://" in folder:  # over HTTP the path is a URL
+            path = f"{folder.rstrip('/')}/{quote(relative)}"
+        else:
+            path = posixpath.normpath(posixpath.join(folder, relative))
+        return self._read_object(store, path, root + relative, is_own=True)
+
+    def _read_object(self, store: fsspec.AbstractFileSystem, path: str, url: str, is_own: bool) -> bytes:
+        for delay in (*web.RETRY_DELAYS_S, None):
+            try:
+                content = store.cat_file(path, start=0, end=self._max_bytes + 1)
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                raise RowError("read", f"cannot read {printable(url)}: no such file.") from None
+            except Exception as error:  # each store has exceptions of its own
+                # S3 and HTTP refuse any range of an empty file.
+                if getattr(error, "errno", None) == errno.EINVAL or getattr(error, "status", None) == 416:
+                    raise RowError("read", f"cannot read {printable(url)}: empty, or a bad name.") from None
+                message = (
+                    f"cannot read {printable(url)}: {type(error).__name__}."  # its text may hold a token
+                )
+            else:
+                self._check_size(len(content), url)
+                return content
+            if delay is not None:
+                time.sleep(delay)
+        raise RunError(message) if is_own else RowError("read", message)
+
+    def _check_size(self, size: int, location: str) -> None:
+        if size > self._max_bytes:
+            limit = f"limits.max_media_bytes ({self._max_bytes})"
+            raise RowError("read", f"{printable(location)} is larger than {limit}.")
+
+
+def _outside_root(location: str) -> RowError:
+    return RowError("read", f"{printable(location)} is outside source.media_root, and the dataset is remote.")

@@ -1,0 +1,178 @@
+"""HTTP downloads of URLs that a dataset names, which may not reach into the machine's own network."""
+
+import contextlib
+import ipaddress
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import unquote, urljoin, urlsplit
+
+import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
+
+from omni_batch.config.schema import Limits
+from omni_batch.errors import RowError
+
+RETRY_DELAYS_S = (0.5, 2.0)
+_MAX_REDIRECTS = 10
+_BUSY = (408, 425, 429, 500, 502, 503, 504)
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+
+
+class _Refused(Exception):
+    """Asking again would not help."""
+
+
+def is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address)
+    if isinstance(ip, ipaddress.IPv6Address):
+        carried = ipaddress.IPv4Address(ip.packed[-4:]) if ip in _NAT64 else ip.ipv4_mapped or ip.sixtofour
+        if carried is not None:
+            return is_public(str(carried))
+        if ip.is_site_local:
+            return False
+    return ip.is_global and not ip.is_multicast and not ip.is_reserved
+
+
+def printable(location: str) -> str:
+    """A path, or a URL without its credentials, query and fragment."""
+    scheme, separator, rest = location.partition("://")
+    if separator:
+        location = scheme + separator + rest.partition("?")[0].partition("#")[0]
+        host, slash, path = location.removeprefix(scheme + separator).partition("/")
+        if not host.startswith("[") and "@" not in host and not host.partition(":")[2].isdigit():
+            host = host.partition(":")[0]  # the start of a password that holds one of / ? #
+        location = scheme + separator + host.rpartition("@")[2] + slash + path
+    return location if len(location) <= 300 else f"{location[:300]}..."
+
+
+class _Guarded(HTTPConnection):
+    """Connects to the very address that it checked, so a name cannot resolve differently in between."""
+
+    def __init__(self, *args: Any, allowed_hosts: frozenset[str], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        host = self.host.lower().strip("[]")
+        self._is_listed = not allowed_hosts.isdisjoint(
+            (host, f"[{host}]", f"{host}:{self.port}", f"[{host}]:{self.port}")
+        )
+
+    def _new_conn(self) -> socket.socket:
+        found = socket.getaddrinfo(self.host.strip("[]"), self.port, type=socket.SOCK_STREAM)
+        addresses = [str(entry[4][0]) for entry in found]
+        if not self._is_listed and not all(map(is_public, addresses)):
+            raise _Refused(f"{self.host} is not a public address; add it to source.allowed_hosts to allow it")
+        for address in addresses[:-1]:
+            with contextlib.suppress(OSError):
+                return self._connect_to(address)
+        return self._connect_to(addresses[-1])
+
+    def _connect_to(self, address: str) -> socket.socket:
+        return urllib3.util.connection.create_connection(
+            (address, self.port), self.timeout, socket_options=self.socket_options
+        )
+
+    def getresponse(self) -> Any:  # type: ignore[override]
+        # A socket's timeout starts again with each byte, so headers could trickle in for ever.
+        assert isinstance(self.timeout, int | float)
+        watchdog = threading.Timer(self.timeout, _hang_up, [self.sock])
+        watchdog.start()
+        try:
+            return super().getresponse()
+        finally:
+            watchdog.cancel()
+
+
+class _GuardedTls(_Guarded, HTTPSConnection):
+    pass
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+class Downloader:
+    """Thread-safe. It uses no proxy, behind which the address could not be checked."""
+
+    def __init__(self, allowed_hosts: Sequence[str], limits: Limits) -> None:
+        self._allowed_hosts = frozenset(host.lower() for host in allowed_hosts)
+        self._limits = limits
+        self._pools = urllib3.PoolManager(num_pools=64, maxsize=64)
+
+    def get(self, url: str) -> bytes:
+        for delay in (*RETRY_DELAYS_S, None):
+            try:
+                return self._attempt(url)
+            except _Refused as refusal:
+                raise RowError("read", f"cannot fetch {printable(url)}: {refusal}.") from None
+            except ValueError:
+                raise RowError("read", f"cannot fetch {printable(url)}: not a valid URL.") from None
+            except (OSError, urllib3.exceptions.HTTPError) as error:
+                cause = _cause(error)
+            if delay is not None:
+                time.sleep(delay)
+        attempts = len(RETRY_DELAYS_S) + 1
+        raise RowError("read", f"cannot fetch {printable(url)} in {attempts} attempts: {cause}.")
+
+    def _attempt(self, url: str) -> bytes:
+        deadline = time.monotonic() + self._limits.fetch_timeout_s
+        for _ in range(_MAX_REDIRECTS + 1):
+            response = self._request(url, self._seconds_to(deadline))
+            try:
+                if target := response.get_redirect_location():
+                    url = urljoin(url, target)
+                elif response.status == 200:
+                    return self._read(response, deadline)
+                else:
+                    raise (OSError if response.status in _BUSY else _Refused)(f"HTTP {response.status}")
+            finally:
+                response.close()  # a body that was read to its end has already freed its connection
+                response.release_conn()
+        raise _Refused(f"more than {_MAX_REDIRECTS} redirects")
+
+    def _request(self, url: str, timeout: float) -> urllib3.BaseHTTPResponse:
+        if urlsplit(url).scheme not in ("http", "https"):
+            raise _Refused("it redirects to a URL that is not HTTP")
+        parts = urllib3.util.parse_url(url)
+        pool = self._pools.connection_from_host(parts.host, parts.port, parts.scheme)
+        pool.ConnectionCls = _GuardedTls if parts.scheme == "https" else _Guarded
+        pool.conn_kw["allowed_hosts"] = self._allowed_hosts
+        headers = urllib3.make_headers(user_agent="omni_batch", basic_auth=unquote(parts.auth or "") or None)
+        return pool.urlopen(
+            "GET",
+            parts.request_uri,
+            headers=headers,
+            timeout=timeout,
+            retries=False,
+            redirect=False,
+            preload_content=False,
+        )
+
+    def _read(self, response: urllib3.BaseHTTPResponse, deadline: float) -> bytes:
+        chunks, size = [], 0
+        while size + (response.length_remaining or 0) <= self._limits.max_media_bytes:
+            chunk = response.read1(1 << 20, decode_content=True)
+            self._seconds_to(deadline)
+            if not chunk:
+                return b"".join(chunks)
+            chunks.append(chunk)
+            size += len(chunk)
+        raise _Refused(f"it is larger than limits.max_media_bytes ({self._limits.max_media_bytes})")
+
+    def _seconds_to(self, deadline: float) -> float:
+        left = deadline - time.monotonic()
+        if left <= 0:
+            raise TimeoutError
+        return left
+
+
+def _cause(error: BaseException) -> str:
+    """In words that do not quote the URL, as urllib3's do."""
+    if isinstance(error, TimeoutError | urllib3.exceptions.TimeoutError):
+        return "not done within limits.fetch_timeout_s"
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    inner = [argument for argument in error.args if isinstance(argument, BaseException)]
+    return _cause(inner[0]) if inner else type(error).__name__
