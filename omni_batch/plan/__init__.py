@@ -1,0 +1,7 @@
+"""What a job's first run fixes for all later runs and shards."""
+
+from omni_batch.plan.identity import result_identity
+from omni_batch.plan.make import Plan, make_plan
+from omni_batch.plan.models import adapter_folder
+
+__all__ = ["Plan", "adapter_folder", "make_plan", "result_identity"]

@@ -1,0 +1,140 @@
+"""Which settings decide a job's results, and what changed between two runs."""
+
+import json
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from blake3 import blake3
+from pydantic_core import to_jsonable_python
+
+from omni_batch.config import Job, Stage
+from omni_batch.errors import JobError
+from omni_batch.plan.models import model_identity
+from omni_batch.secrets import redact_urls, redactor
+
+if TYPE_CHECKING:
+    from omni_batch.sources import Source
+
+# Engine arguments that change where and how fast answers come, and the answers only by rounding. Any other,
+# including one from a later vLLM, is taken to change them.
+SPEED_ONLY = """
+    *_parallel_size data_parallel_* enable_expert_parallel distributed_* cpu_distributed_timeout_seconds
+    master_addr master_port nnodes node_rank device_ids numa_* disable_custom_all_reduce
+    max_parallel_loading_workers download_dir hf_token trust_remote_code safetensors_* use_tqdm_on_load
+    gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override block_size cpu_offload_* offload_*
+    kv_offloading_* max_num_* long_prefill_token_threshold* enable_chunked_prefill disable_chunked_mm_input
+    enable_prefix_caching prefix_caching_hash_algo async_scheduling scheduling_policy stream_interval
+    enforce_eager compilation_config *cudagraph_capture_size* optimization_level performance_mode
+    attention_backend mm_encoder_attn_backend mm_encoder_tp_mode disable_cascade_attn moe_backend
+    mm_processor_cache_* mm_shm_cache_max_object_size_mb skip_mm_profiling renderer_num_workers
+    max_loras max_cpu_loras max_lora_rank fully_sharded_loras max_logprobs served_model_name
+    disable_log_stats log_* logging_config profiler_config otlp_traces_endpoint shutdown_timeout
+""".split()  # noqa: SIM905
+
+_SHOWN_CHARS = 120
+_CHANGES_SHOWN = 12
+
+# By key: a digest to compare, and text that is safe to store and to show.
+Settings = Mapping[str, list[str]]
+
+
+def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
+    """What decides a request's answer besides its `Prompt`. `stage` is a plan's, with pinned models."""
+    model = stage.model
+    identity = {
+        "task": stage.task,
+        "model": {
+            "name": model_identity(model.name, model.revision),
+            "adapters": {label: model_identity(place) for label, place in model.adapters.items()},
+            "adapter": model.adapter,
+        },
+        "engine": {
+            key: value
+            for key, value in stage.engine.items()
+            if not any(fnmatchcase(key, pattern) for pattern in SPEED_ONLY)
+        },
+        "sampling": stage.sampling,
+        "embeddings": stage.embeddings,
+        "prompt": stage.prompt.model_dump(include={"chat_template", "truncate", "language", "video_frames"}),
+        "output": {"include": sorted(job.output.include)},
+    }
+    return dict(to_jsonable_python(identity, fallback=_stable_name))
+
+
+def settings(job: Job, source: "Source") -> Settings:
+    """Everything that must stay the same for a job to be resumed."""
+    values: dict[str, Any] = {
+        "output": job.output.model_dump(include={"format", "keep", "include", "prefix"}),
+        "source": job.source.model_dump(include={"format", "subset", "split", "limit", "media_root"}),
+        "stages": [stage.name for stage in job.stages],
+    }
+    flat = dict(_flattened(values))
+    for stage in job.stages:
+        described = {**result_identity(job, stage), "prompt": _prompt(stage), "output": None}
+        flat |= _flattened(described, f"stages.{stage.name}." if stage.name else "")
+    for file in source.files:
+        key, fingerprint = (
+            f"source file {redact_urls(file.name)}",
+            f"{file.num_rows} rows, {file.fingerprint}",
+        )
+        flat[key] = f"{flat[key]}; {fingerprint}" if key in flat else fingerprint
+    flat["order of the source files"] = _digest([redact_urls(file.name) for file in source.files])
+    hide = redactor(job)
+    return {key: [_digest(value), _shown(hide(_text(value)))] for key, value in flat.items()}
+
+
+def changes(before: Settings, after: Settings) -> list[str]:
+    """A line for each difference."""
+    unset = ["", "absent"]
+    pairs = {key: (before.get(key, unset), after.get(key, unset)) for key in {**before, **after}}
+    changed = {key: (old[1], new[1]) for key, (old, new) in pairs.items() if old[0] != new[0]}
+    if any(key.startswith("source file ") for key in changed):
+        changed.pop("order of the source files", None)
+    lines = [
+        f"{key}: was {old}, now {new}" if old != new else f"{key}: differs after {old}"
+        for key, (old, new) in changed.items()
+    ]
+    more = len(lines) - _CHANGES_SHOWN
+    return lines if more <= 0 else [*lines[:_CHANGES_SHOWN], f"and {more} more"]
+
+
+def _prompt(stage: Stage) -> dict[str, Any]:
+    """With template files replaced by their text. Defaults are left out, so that new keys break no resume."""
+    prompt = stage.prompt.model_dump(mode="json", exclude_defaults=True, fallback=_stable_name)
+    for turn in ("system", "user"):
+        if file := prompt.pop(f"{turn}_file", None):
+            try:
+                prompt[f"{turn}_file"] = Path(file).expanduser().read_text(encoding="utf-8")
+            except (OSError, UnicodeError) as error:
+                raise JobError(f"prompt.{turn}_file: cannot read {file}: {error}.") from None
+    return prompt
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _stable_name(value: Any) -> str:
+    """For Python objects among engine arguments, whose `repr` may hold an address."""
+    named = value if hasattr(value, "__qualname__") else type(value)
+    text = repr(value)
+    return f"{named.__module__}.{named.__qualname__}" if " at 0x" in text else text
+
+
+def _text(value: Any) -> str:
+    number = int(value) if isinstance(value, float) and value.is_integer() else value
+    return json.dumps(number, sort_keys=True, ensure_ascii=False)
+
+
+def _digest(value: Any) -> str:
+    return blake3(_text(value).encode()).hexdigest(12)
+
+
+def _shown(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARS else text[:_SHOWN_CHARS] + "..."

@@ -1,0 +1,143 @@
+"""Make a job's plan, or take up the one that its output folder holds."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from blake3 import blake3
+
+from omni_batch.config import Job
+from omni_batch.errors import JobError
+from omni_batch.plan.identity import Settings, changes, settings
+from omni_batch.plan.models import pin_models
+from omni_batch.plan.sizing import choose_part_rows
+from omni_batch.secrets import redact_urls, redact_values, redacted_job
+from omni_batch.sinks.folder import Folder
+from omni_batch.sinks.layout import EVERY_ROW, FORMAT_VERSION, PLAN
+from omni_batch.sinks.lease import Busy, Lease
+from omni_batch.sinks.ownership import clear, foreign_entries, has_rows
+from omni_batch.sources import Source, open_source
+
+Record = dict[str, Any]  # the contents of plan.json
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job  # with hub models pinned to commits
+    source: Source
+    part_rows: int
+    folder: Folder
+    digest: str  # of the stored plan
+
+    def verify(self) -> None:
+        """Raise `JobError` if another job has taken the folder since this plan was made."""
+        if (read_plan(self.folder) or {}).get("digest") != self.digest:
+            raise JobError(
+                f"output.path: another job was started in {self.folder} while this one was starting."
+            )
+
+
+def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
+    """`check` may refuse the source before anything is written or deleted."""
+    folder = Folder(job.output.path, job.output.storage_options)
+    # Shards start at any time and start again, so for them overwriting must not delete this same job's rows.
+    start_over = job.run.overwrite and int(job.run.shard.partition("/")[2]) == 1
+    while True:  # again if another shard stores a plan first
+        stored = _stored_plan(folder, job)
+        known = stored if stored and not start_over and stored["format_version"] == FORMAT_VERSION else {}
+        source = open_source(job.source, known=known.get("source"))
+        check(source)
+        pinned, commits = pin_models(job, known.get("commits", {}))
+        current = settings(pinned, source)
+        differences = changes(known["settings"], current) if known else []
+        if known and not differences:
+            if job.run.overwrite:
+                log.warning("run.overwrite: the folder holds this same job, so this shard resumes it.")
+            return Plan(pinned, source, known["part_rows"], folder, known["digest"])
+        record = _record(pinned, source, commits, current)
+        if stored:
+            is_stored = _replace(folder, stored, record, job, differences)
+        else:
+            is_stored = folder.create(PLAN, _encoded(record))
+        if is_stored:
+            return Plan(pinned, source, record["part_rows"], folder, record["digest"])
+
+
+def read_plan(folder: Folder) -> Record | None:
+    try:
+        record = json.loads(folder.read(PLAN))
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        record = None
+    return record if isinstance(record, dict) and "format_version" in record else {"format_version": None}
+
+
+def _stored_plan(folder: Folder, job: Job) -> Record | None:
+    # The plan is the first thing written, so listing before reading it never mistakes a shard's files.
+    found = foreign_entries(folder)
+    stored = read_plan(folder)
+    if stored is None and found:
+        raise JobError(
+            f"output.path: {folder} holds files that omni_batch did not write ({', '.join(found[:5])}). "
+            "Choose a new or empty folder; run.overwrite does not delete them."
+        )
+    if stored and (version := stored["format_version"]) != FORMAT_VERSION and not job.run.overwrite:
+        state = (
+            "is damaged" if version is None else f"has format {version}, and this omni_batch {FORMAT_VERSION}"
+        )
+        raise JobError(
+            f"output.path: the plan in {folder} {state}. Resume with the release that began the job, or set "
+            "run.overwrite=true to start over."
+        )
+    return stored
+
+
+def _record(job: Job, source: Source, commits: dict[str, str], current: Settings) -> Record:
+    decisive = {"part_rows": choose_part_rows(job, source), "settings": current}
+    return {
+        "format_version": FORMAT_VERSION,
+        "digest": blake3(_encoded(decisive)).hexdigest(16),
+        "rows": source.num_rows,
+        "job": redacted_job(job),
+        "commits": commits,
+        "source": redact_values(source.snapshot(), redact_urls),
+        **decisive,
+    }
+
+
+def _replace(folder: Folder, stored: Record, record: Record, job: Job, differences: list[str]) -> bool:
+    """Clear the folder and store a new plan. False if someone else replaced the stored one first."""
+    changed = f"output.path: {folder} holds a different job.\n" + "".join(
+        f"  {line}\n" for line in differences
+    )
+
+    def protect_rows() -> None:
+        if not job.run.overwrite and has_rows(folder):
+            raise JobError(
+                f"{changed}Undo that, choose another output.path, or set run.overwrite=true to start over."
+            )
+
+    try:
+        protect_rows()
+        with Lease(folder, EVERY_ROW).held():
+            if read_plan(folder) != stored:
+                return False
+            protect_rows()
+            clear(folder)
+            folder.write(PLAN, _encoded(record))
+            return True
+    except JobError as error:
+        if read_plan(folder) != stored:
+            return False
+        if isinstance(error, Busy) and differences:
+            raise JobError(f"{changed}{error}") from None
+        raise
+
+
+def _encoded(record: Record) -> bytes:
+    return json.dumps(record).encode()

@@ -1,0 +1,1 @@
+"""The output folder: its schema, journal, part files, locks, summary and card."""

@@ -1,0 +1,95 @@
+"""Which of a stage's rows are committed. The runner's one way to the journal and the parts."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from omni_batch.errors import RunError
+from omni_batch.plan import Plan
+from omni_batch.sinks.layout import contains
+from omni_batch.sinks.store import Piece, Store
+from omni_batch.sinks.tables import INDEX, NO_OUTCOMES, Progress, within
+from omni_batch.sinks.writer import Writer
+
+__all__ = ["INDEX", "Ledger", "Progress", "Writer"]
+
+# Beyond these, looking at a whole cluster's work would take minutes on object storage.
+MAX_SEGMENTS_READ = 2000
+MAX_PARTS_EXAMINED = 256
+
+
+class Ledger:
+    def __init__(self, plan: Plan, stage: int) -> None:
+        self._store = Store(plan, stage)
+        self._every_row = range(plan.source.num_rows)
+        self._writer: Writer | None = None
+
+    def writer(self, rows: range, retry_errors: bool = False) -> Writer:
+        """A context manager. On entry it finishes interrupted seals, and on exit it flushes the journal."""
+        self._writer = Writer(self._store, rows, retry_errors)
+        return self._writer
+
+    def pending(self, rows: range, retry_errors: bool = False) -> Iterator[np.ndarray]:
+        """The sorted indices still to compute, part by part. Rows given to the open writer are left out."""
+        writer = self._writer
+        if writer and writer.is_open and writer.retry_errors == retry_errors and contains(writer.rows, rows):
+            yield from writer.pending(rows)
+            return
+        for piece in self._store.pieces(rows):
+            if len(positions := np.flatnonzero(self._store.missing(piece, retry_errors))):
+                yield positions + piece.rows.start
+
+    def progress(self, rows: range | None = None) -> Progress:
+        """Counts of committed rows. With thousands of segments, a row journalled twice may count twice."""
+        pieces = self._store.pieces(self._every_row if rows is None else rows)
+        exact = sum(len(piece.segments) for piece in pieces) <= MAX_SEGMENTS_READ
+
+        def count(piece: Piece) -> Progress:
+            if piece.part is None and not (exact and piece.segments):
+                named = Progress.total([s.progress for s in piece.segments if s.rows.start in piece.rows])
+                return named._replace(rows=min(named.rows, len(piece.rows)))
+            tally = piece.tally if exact or not piece.part else piece.part.tally
+            if tally and tally.progress.rows == len(piece.rows):
+                return tally.progress
+            return Progress.of(self._store.outcomes(piece))
+
+        return Progress.total([counts for piece in pieces for counts in self._store.examine(piece, count)])
+
+    def is_complete(self, rows: range | None = None) -> bool:
+        """Whether each row is in exactly one sealed part."""
+        pieces = self._store.pieces(self._every_row if rows is None else rows)
+        return all(piece.part and not piece.strays for piece in pieces)
+
+    def failures(self) -> pa.Table:
+        """`INDEX`, `error` (shortened) and `error_stage` of failed rows, from parts spread over the job."""
+        store = self._store
+        pieces = [
+            piece
+            for piece in store.pieces(self._every_row)
+            if (piece.tally.progress.errors if piece.tally else piece.part or piece.segments)
+        ]
+
+        def failed(piece: Piece) -> pa.Table:
+            outcomes = store.parts.failures([piece.tally])[0] if piece.tally else store.outcomes(piece)
+            return outcomes.filter(outcomes["error"].is_valid())
+
+        # Pieces with no tally cost a read for each segment.
+        limit = MAX_PARTS_EXAMINED if all(piece.tally for piece in pieces) else MAX_PARTS_EXAMINED // 4
+        spread = pieces[:: len(pieces) // limit + 1]
+        tables = [table for piece in spread for table in store.examine(piece, failed)]
+        return pa.concat_tables([NO_OUTCOMES, *tables]).select([INDEX, "error", "error_stage"])
+
+    def read(self, rows: range, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """Sealed rows in input order, a part at a time. `INDEX` comes only if `columns` names it."""
+        for piece in self._store.pieces(rows):
+            if piece.part is None:
+                raise RunError(f"rows {piece.rows.start} to {piece.rows.stop - 1} are not yet in a part.")
+            table = within(self._store.parts.read(piece.part, columns), piece.rows)
+            yield table.drop_columns(INDEX) if columns is None else table.select(list(columns))
+
+    def write_empty(self, schema: pa.Schema) -> None:
+        """Write the one part of a job with no rows."""
+        if INDEX in schema.names:
+            schema = schema.remove(schema.get_field_index(INDEX))
+        self._store.parts.write(range(0), self._store.with_features(schema), [])
