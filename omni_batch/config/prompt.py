@@ -28,7 +28,7 @@ class PerRow(Section):
 
 class PromptConfig(Section):
     system: str | None = None
-    """Template of the system turn."""
+    """Template of the system turn. It takes the place of a conversation's own."""
     system_file: str | None = None
     """File holding that template."""
     user: str | None = None
@@ -70,7 +70,7 @@ class PromptConfig(Section):
     chat_template_kwargs: dict[str, Any] = {}
     """Arguments for the chat template, such as `enable_thinking`."""
     truncate: Literal["left", "right"] | None = None
-    """The side to cut from an over-long prompt, which is then flagged in `truncated`. Unset, it is an error."""
+    """The side to cut from an over-long prompt, which `truncated` then flags. Unset, it is an error."""
     additional_information: Names = []
     """Columns that travel with the request to the engine."""
     per_row: PerRow = PerRow()
@@ -83,5 +83,20 @@ class PromptConfig(Section):
     def _one_form(self) -> Self:
         given = [form for form in FORMS if getattr(self, form) is not None]
         if len(given) != 1 and not self.transcribes:
-            raise ValueError(f"give exactly one of {', '.join(FORMS)}; found {' and '.join(given) or 'none'}.")
+            raise ValueError(
+                f"give exactly one of {', '.join(FORMS)}; found {' and '.join(given) or 'none'}."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _no_key_is_idle(self) -> Self:
+        if self.system is not None and self.system_file is not None:
+            raise ValueError("give system or system_file, not both.")
+        is_chat = any(form is not None for form in (self.user, self.user_file, self.messages, self.request))
+        for key in ("system", "system_file", "tools", "chat_template", "chat_template_kwargs"):
+            if getattr(self, key) and not is_chat:
+                raise ValueError(f"{key} applies to a chat: use it with user, messages or request.")
+        for key in ("images", "audio", "video", "image_embeds", "audio_embeds", "video_embeds"):
+            if getattr(self, key) and self.embeds is not None:
+                raise ValueError(f"embeds is the whole prompt, so {key} cannot go with it.")
         return self

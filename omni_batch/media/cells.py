@@ -1,6 +1,7 @@
 """A cell's value to `Media`, undecoded."""
 
 import base64
+import json
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -16,7 +17,10 @@ _RATE_KEYS = ("sampling_rate", "sample_rate", "fps")
 
 def media_in(value: Any, modality: Modality) -> list[Media | None]:
     """The items of a cell. A null stays as None, so that the items after it keep their numbers."""
-    if isinstance(value, list) and not _is_array_with_rate(value):
+    if isinstance(value, str) and value.startswith('["') and value.endswith('"]'):
+        value = json.loads(value)  # a list of paths in a CSV cell
+    # Tensors in a list are separate items even if their shapes agree, unless they are a video's frames.
+    if isinstance(value, list) and (modality == "video" or not any(isinstance(v, Tensor) for v in value)):
         value = tensors.pack(value)
     if isinstance(value, Tensor) and value.shape[:1] == (0,):
         return []

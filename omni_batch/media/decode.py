@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ def decode_image(media: Media, limits: Limits) -> Image.Image:
             Image.MAX_IMAGE_PIXELS = limits.max_pixels
             ImageFile.LOAD_TRUNCATED_IMAGES = False
             image = open_image(io.BytesIO(content))
-            _check_pixels(*image.size, limits)
+            _check_pixels(image.width, image.height, limits)
             image.load()
             with contextlib.suppress(Exception):  # broken EXIF does not spoil sound pixels
                 ImageOps.exif_transpose(image, in_place=True)
@@ -70,10 +71,16 @@ def decode_video(media: Media, limits: Limits, **loader_options: Any) -> tuple[n
         with _open_container(content, limits) as container:
             if not container.streams.video:
                 raise ValueError("it has no picture track")
-            _check_pixels(container.streams.video[0].width, container.streams.video[0].height, limits)
+            stream = container.streams.video[0]
+            _check_pixels(stream.width, stream.height, limits)
+            if container.duration is None:
+                content = _with_duration(container)
         frames, metadata = loader.load_bytes(content).media
         if not len(frames):
             raise ValueError("no frame could be read")
+        if metadata["total_num_frames"] < 1:
+            raise ValueError("its length is unknown")
+        _check_duration(metadata["duration"], limits)
         return frames, metadata
 
 
@@ -118,6 +125,18 @@ def _open_container(content: bytes, limits: Limits) -> Iterator[av.container.Inp
         yield container
 
 
+def _with_duration(recording: av.container.InputContainer) -> bytes:
+    """Browsers record with no duration, and vLLM's loader would then give the first frame alone."""
+    file = io.BytesIO()
+    with av.open(file, "w", format="matroska") as copy:
+        stream = copy.add_stream_from_template(recording.streams.video[0], opaque=True)
+        for packet in recording.demux(video=0):
+            if packet.size:
+                packet.stream = stream
+                copy.mux(packet)
+    return file.getvalue()
+
+
 def _to_uint8(pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype == np.uint8:
         return pixels
@@ -151,7 +170,7 @@ def _mono(frames: Iterable[av.AudioFrame], rate: int, limits: Limits) -> np.ndar
     # Channels are averaged here, because FFmpeg's own mix of stereo is 3 dB louder and can clip.
     resampler = av.AudioResampler(format="flt", rate=rate)
     chunks, count = [], 0
-    for frame in _then_none(frames):
+    for frame in itertools.chain(frames, [None]):  # None flushes the resampler
         for part in resampler.resample(frame):
             chunks.append(part.to_ndarray().reshape(part.samples, -1).mean(axis=1))
             count += part.samples
@@ -162,11 +181,6 @@ def _mono(frames: Iterable[av.AudioFrame], rate: int, limits: Limits) -> np.ndar
     if not np.isfinite(samples).all():
         raise ValueError("its samples hold NaN or infinity")
     return samples
-
-
-def _then_none(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame | None]:
-    yield from frames
-    yield None  # flushes the resampler
 
 
 def _audio_of_array(

@@ -7,7 +7,7 @@ import stat
 import time
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
 
@@ -20,6 +20,7 @@ from omni_batch.records import Media
 
 # Stores whose URLs name no host. Any other scheme would be a way round the address check.
 _STORES = ("s3", "gs", "gcs", "hf")
+_BAD_KEY = ("(InvalidRange)", "(KeyTooLongError)")  # S3 refuses any range of an empty file
 _BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
 
 
@@ -40,6 +41,10 @@ class Fetcher:
         self._is_remote = is_remote
         self._max_bytes = limits.max_media_bytes
         self._storage_options = storage_options
+        if root and root.startswith(("http://", "https://")):
+            server = urlsplit(root)
+            port = server.port or (443 if server.scheme == "https" else 80)
+            allowed_hosts = [*allowed_hosts, f"{server.hostname}:{port}"]
         self._downloader = web.Downloader(allowed_hosts, limits)
         self._uuids = UuidLedger()
 
@@ -53,16 +58,16 @@ class Fetcher:
 
     def _read(self, location: str) -> bytes:
         scheme, separator, rest = location.partition("://")
-        scheme = scheme.lower() if separator else None
+        scheme = scheme.lower() if separator else ""
+        if self._root_url and (
+            location.startswith(self._root_url) or not (scheme or os.path.isabs(location))
+        ):
+            return self._read_under_root(self._root_url, location)
         if scheme in ("http", "https"):
             return self._downloader.get(location.strip())
         if scheme == "file":
             return self._read_file(unquote(rest))
-        if self._root_url and (
-            location.startswith(self._root_url) or not (scheme or os.path.isabs(location))
-        ):
-            return self._read_under_root(self._root_url, location.removeprefix(self._root_url))
-        if scheme is None:
+        if not scheme:
             return self._read_file(location)
         if scheme not in _STORES:
             known = ", ".join(("http", "https", "file", *_STORES))
@@ -97,14 +102,17 @@ class Fetcher:
             raise RowError("read", message) from None
 
     def _read_under_root(self, root: str, location: str) -> bytes:
-        relative = posixpath.normpath(location)
+        relative = posixpath.normpath(location.removeprefix(root))
         if self._is_remote and relative.split("/")[0] in ("", ".."):
             raise _outside_root(location)
+        if root.startswith(("http://", "https://")):  # not by fsspec, which follows any redirect
+            url = location if location.startswith(root) else root + quote(relative, errors="replace")
+            try:
+                return self._downloader.get(url, self._storage_options.get("headers"))
+            except web.Unreachable as error:
+                raise RunError(error.message) from None
         store, folder = fsspec.url_to_fs(root, **self._storage_options)
-        if "://" in folder:  # over HTTP the path is a URL
-            path = f"{folder.rstrip('/')}/{quote(relative)}"
-        else:
-            path = posixpath.normpath(posixpath.join(folder, relative))
+        path = posixpath.normpath(posixpath.join(folder, relative))
         return self._read_object(store, path, root + relative, is_own=True)
 
     def _read_object(self, store: fsspec.AbstractFileSystem, path: str, url: str, is_own: bool) -> bytes:
@@ -114,8 +122,7 @@ class Fetcher:
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 raise RowError("read", f"cannot read {printable(url)}: no such file.") from None
             except Exception as error:  # each store has exceptions of its own
-                # S3 and HTTP refuse any range of an empty file.
-                if getattr(error, "errno", None) == errno.EINVAL or getattr(error, "status", None) == 416:
+                if isinstance(error, UnicodeError) or any(code in str(error.__cause__) for code in _BAD_KEY):
                     raise RowError("read", f"cannot read {printable(url)}: empty, or a bad name.") from None
                 message = (
                     f"cannot read {printable(url)}: {type(error).__name__}."  # its text may hold a token

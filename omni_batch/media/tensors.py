@@ -105,7 +105,9 @@ def from_arrow(cell: pa.Scalar) -> Tensor | list[Any] | None:
     if not cell.is_valid:
         return None
     if isinstance(cell.type, pa.FixedShapeTensorType):
-        return from_numpy(cell.to_numpy())
+        # The scalar's own to_numpy fails where the type has a permutation.
+        stored = _numbers(cell.value.values).reshape(cell.type.shape)
+        return from_numpy(stored.transpose(cell.type.permutation) if cell.type.permutation else stored)
     if isinstance(cell, pa.ExtensionScalar):
         return from_arrow(cell.value)
     if not isinstance(cell, pa.StructScalar):

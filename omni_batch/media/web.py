@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import re
 import socket
 import threading
 import time
@@ -19,6 +20,10 @@ RETRY_DELAYS_S = (0.5, 2.0)
 _MAX_REDIRECTS = 10
 _BUSY = (408, 425, 429, 500, 502, 503, 504)
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
+
+
+class Unreachable(RowError):
+    """The server gave no answer, or only said that it was busy."""
 
 
 class _Refused(Exception):
@@ -40,11 +45,12 @@ def printable(location: str) -> str:
     """A path, or a URL without its credentials, query and fragment."""
     scheme, separator, rest = location.partition("://")
     if separator:
-        location = scheme + separator + rest.partition("?")[0].partition("#")[0]
-        host, slash, path = location.removeprefix(scheme + separator).partition("/")
-        if not host.startswith("[") and "@" not in host and not host.partition(":")[2].isdigit():
-            host = host.partition(":")[0]  # the start of a password that holds one of / ? #
-        location = scheme + separator + host.rpartition("@")[2] + slash + path
+        authority, slash, path = re.split(r"[?#]", rest)[0].partition("/")
+        host = authority.rpartition("@")[2]
+        # With a / ? or # in the password, what looks like the host is the start of the credentials.
+        is_host = re.fullmatch(r"(\[.*\]|[^:]*)(:\d*)?", host)
+        location = f"{scheme}://{host}{slash}{path}" if is_host else f"{scheme}://..."
+    location = location.encode(errors="backslashreplace").decode()
     return location if len(location) <= 300 else f"{location[:300]}..."
 
 
@@ -101,10 +107,11 @@ class Downloader:
         self._limits = limits
         self._pools = urllib3.PoolManager(num_pools=64, maxsize=64)
 
-    def get(self, url: str) -> bytes:
+    def get(self, url: str, headers: dict[str, str] | None = None) -> bytes:
+        """`headers` do not follow a redirect to another server."""
         for delay in (*RETRY_DELAYS_S, None):
             try:
-                return self._attempt(url)
+                return self._attempt(url, headers or {})
             except _Refused as refusal:
                 raise RowError("read", f"cannot fetch {printable(url)}: {refusal}.") from None
             except ValueError:
@@ -114,12 +121,15 @@ class Downloader:
             if delay is not None:
                 time.sleep(delay)
         attempts = len(RETRY_DELAYS_S) + 1
-        raise RowError("read", f"cannot fetch {printable(url)} in {attempts} attempts: {cause}.")
+        raise Unreachable("read", f"cannot fetch {printable(url)} in {attempts} attempts: {cause}.")
 
-    def _attempt(self, url: str) -> bytes:
+    def _attempt(self, url: str, headers: dict[str, str]) -> bytes:
+        origin = urlsplit(url)[:2]
         deadline = time.monotonic() + self._limits.fetch_timeout_s
         for _ in range(_MAX_REDIRECTS + 1):
-            response = self._request(url, self._seconds_to(deadline))
+            response = self._request(
+                url, headers if urlsplit(url)[:2] == origin else {}, self._seconds_to(deadline)
+            )
             try:
                 if target := response.get_redirect_location():
                     url = urljoin(url, target)
@@ -132,18 +142,18 @@ class Downloader:
                 response.release_conn()
         raise _Refused(f"more than {_MAX_REDIRECTS} redirects")
 
-    def _request(self, url: str, timeout: float) -> urllib3.BaseHTTPResponse:
+    def _request(self, url: str, headers: dict[str, str], timeout: float) -> urllib3.BaseHTTPResponse:
         if urlsplit(url).scheme not in ("http", "https"):
             raise _Refused("it redirects to a URL that is not HTTP")
         parts = urllib3.util.parse_url(url)
         pool = self._pools.connection_from_host(parts.host, parts.port, parts.scheme)
         pool.ConnectionCls = _GuardedTls if parts.scheme == "https" else _Guarded
         pool.conn_kw["allowed_hosts"] = self._allowed_hosts
-        headers = urllib3.make_headers(user_agent="omni_batch", basic_auth=unquote(parts.auth or "") or None)
+        standard = urllib3.make_headers(user_agent="omni_batch", basic_auth=unquote(parts.auth or "") or None)
         return pool.urlopen(
             "GET",
             parts.request_uri,
-            headers=headers,
+            headers=standard | headers,
             timeout=timeout,
             retries=False,
             redirect=False,
@@ -151,7 +161,8 @@ class Downloader:
         )
 
     def _read(self, response: urllib3.BaseHTTPResponse, deadline: float) -> bytes:
-        chunks, size = [], 0
+        chunks: list[bytes] = []
+        size = 0
         while size + (response.length_remaining or 0) <= self._limits.max_media_bytes:
             chunk = response.read1(1 << 20, decode_content=True)
             self._seconds_to(deadline)

@@ -72,7 +72,9 @@ class PromptBuilder:
                     self._check_size("the row", table.slice(index, 1).nbytes, "max_row_bytes")
                 prompts.append(self._prompt((columns, index)))
             except RowError as error:
-                prompts.append(RowError(error.stage, error.message))  # with no traceback to hold the table
+                # A new error has no traceback to hold the table. JSON can spell text that UTF-8 cannot.
+                message = error.message[:2000].encode(errors="backslashreplace").decode()
+                prompts.append(RowError(error.stage, message))
         return prompts
 
     def _prompt(self, row: Row) -> Prompt:
@@ -122,8 +124,8 @@ class PromptBuilder:
         if "logit_bias" in sampling:
             sampling["logit_bias"] = _with_integer_keys(sampling["logit_bias"])
         template_kwargs = fields.get("chat_template_kwargs", {}) | own.get("chat_template_kwargs", {})
-        if "chat_template" in template_kwargs:
-            raise RowError("read", "a row cannot bring its own chat template; set prompt.chat_template.")
+        if "chat_template" in template_kwargs or "tokenize" in template_kwargs:
+            raise RowError("read", "a row cannot set `tokenize` or bring its own chat template.")
         fields.update(
             extras=extras or None,
             sampling=sampling or None,

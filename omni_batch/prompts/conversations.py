@@ -88,7 +88,7 @@ def _read_openai(turn: Turn) -> list[Message]:
         raise RowError("read", f"unknown role {turn['role']!r}; expected one of {', '.join(_ROLES)}.")
     if "content" not in turn and role != "assistant":
         raise RowError("read", f"a {role} turn has no content.")
-    message = {"role": role, "content": _content(turn.get("content", ""))}
+    message: Message = {"role": role, "content": _content(turn.get("content", ""))}
     if len(turn) > 2 or "content" not in turn:
         message |= {key: expect(turn[key], kind, key) for key, kind in _MESSAGE_KEYS.items() if key in turn}
         if calls := expect(turn.get("tool_calls"), list, "tool_calls"):
