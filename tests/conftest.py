@@ -1,4 +1,10 @@
+import itertools
 import os
+
+import pytest
+
+import omni_batch
+from tests.models import save_tiny_llama
 
 # Set before anything imports vLLM or botocore, so that nothing but model downloads leaves loopback.
 os.environ.update(
@@ -11,3 +17,30 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
 )
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a two-layer random Llama with a chat template and one token a byte."""
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="module")
+def shared_engine():
+    """A module's jobs reuse one engine for as long as their `model` and `engine` stay the same."""
+    with omni_batch.keep_engine():
+        yield
+
+
+@pytest.fixture
+def run_rows(tmp_path, shared_engine):
+    """Run a job into a new folder, and return its output rows. `run_rows.summary` is the latest summary."""
+
+    def run(job, data=None, **overrides):
+        output = {"path": tmp_path / f"out-{next(numbers)}", **overrides.pop("output", {})}
+        source = {} if data is None else {"source.data": data}
+        run.summary = omni_batch.run(job, output=output, **source, **overrides)
+        return run.summary.dataset().to_table().to_pylist()
+
+    numbers = itertools.count()
+    return run

@@ -1,0 +1,127 @@
+"""Everything that can be found wrong with a job once vLLM is imported, before any weights load."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.config import ModelConfig, VllmConfig
+from vllm.exceptions import VLLMClientError
+from vllm.renderers.chat_utils import ChatTemplateResolutionError
+
+from omni_batch.config import Stage
+from omni_batch.engine import internals
+from omni_batch.engine.arguments import vllm_config
+from omni_batch.engine.outputs import reasoning_parser
+from omni_batch.engine.parameters import Parameters, has_labels
+from omni_batch.engine.render import RowRenderer, encoder_width, one_thread
+from omni_batch.engine.speech import Transcriber
+from omni_batch.errors import JobError
+from omni_batch.omni import omni_renderer
+from omni_batch.records import Prompt
+from omni_batch.worker.messages import EngineSpec, Launch, Settings, Widths
+
+
+def checked_renderer(launch: Launch) -> Any:
+    """The renderer of the engine to launch, once the later stages have been found sound too."""
+
+    def build(spec: EngineSpec) -> Any:
+        with _blaming("engine"), one_thread():
+            return omni_renderer(vllm_config(spec, launch.rows, launch.memory_bytes))
+
+    renderer = build(launch.engine)
+    for settings in launch.later:
+        shared = launch.engine.serves(settings.stage)
+        checked_widths(renderer if shared else build(EngineSpec.of(settings.stage)), settings)
+    return renderer
+
+
+def checked_widths(renderer: Any, settings: Settings) -> Widths:
+    config, stage = renderer.config, settings.stage
+    model = config.model_config
+    _check_task(model, stage)
+    with _blaming("sampling"):
+        params = Parameters(model, settings).for_row(None, "")[0]
+        if isinstance(params, SamplingParams):
+            params.verify(
+                model, config.speculative_config, config.structured_outputs_config, renderer.tokenizer
+            )
+        else:
+            params.verify(model)
+    with _blaming("engine.reasoning_parser"):
+        reasoning_parser(renderer, stage)
+    _check_prompt(renderer, settings)
+    for name in stage.embeddings:
+        with _blaming(f"embeddings.{name}"):
+            _check_embedding(config, stage, name)
+    if stage.task == "classify":
+        pooled = model.hf_config.num_labels
+    else:
+        pooled = stage.sampling.get("dimensions") or (model.embedding_size if stage.task == "embed" else 1)
+    return Widths(model.get_hidden_size(), encoder_width(model), pooled)
+
+
+def _check_task(model: ModelConfig, stage: Stage) -> None:
+    if stage.task == "generate" and model.runner_type != "generate":
+        raise JobError(
+            f"task: {stage.model.name} does not generate text. Set task to embed, classify or score."
+        )
+    if stage.task == "classify" and not has_labels(model):
+        raise JobError(f"task: {stage.model.name} is not a classifier.")
+    if stage.task == "embed" and has_labels(model):
+        raise JobError(f"task: {stage.model.name} is a classifier. Set task to classify or score.")
+    if stage.task == "score" and has_labels(model) and model.hf_config.num_labels != 1:
+        raise JobError(f"task: {stage.model.name} has {model.hf_config.num_labels} labels. Use classify.")
+
+
+def _check_prompt(renderer: Any, settings: Settings) -> None:
+    stage, prompt = settings.stage, settings.stage.prompt
+    taken = renderer.mm_processor.info.supported_mm_limits if renderer.mm_processor else {}
+    for key, modalities in {"images": {"image"}, "audio": {"audio"}, "video": {"video", "image"}}.items():
+        if getattr(prompt, key) and not taken.keys() & {*modalities, "vision_chunk"}:
+            raise JobError(f"prompt.{key}: {stage.model.name} takes no {key}.")
+    if prompt.transcribes:
+        with _blaming("prompt"):
+            Transcriber(renderer, prompt.language)
+    elif any(form is not None for form in (prompt.user, prompt.user_file)):
+        try:
+            RowRenderer(renderer).chat(
+                settings, Prompt(messages=[{"role": "user", "content": "?"}]), {}, None
+            )
+        except ChatTemplateResolutionError:
+            raise JobError(
+                f"prompt.user: {stage.model.name} has no chat template. "
+                "Use prompt.text, or give prompt.chat_template."
+            ) from None
+        except (ValueError, VLLMClientError):
+            pass  # the template may need what only real rows have
+
+
+def _check_embedding(config: VllmConfig, stage: Stage, name: str) -> None:
+    embedding, model, parallel = stage.embeddings[name], config.model_config, config.parallel_config
+    unsupported = {
+        "speculative decoding": config.speculative_config is not None,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
+        "a diffusion model": model.is_diffusion,
+        "sequence parallelism and an inner layer": (
+            embedding.layer != -1 and config.compilation_config.pass_config.enable_sp
+        ),
+        "video pruning": embedding.of == "encoder" and stage.engine.get("video_pruning_rate"),
+    }
+    for feature, used in unsupported.items():
+        if used:
+            raise ValueError(f"embeddings cannot be captured with {feature}.")
+    if embedding.of == "encoder" and not model.is_multimodal_model:
+        raise ValueError(f"{stage.model.name} has no media encoder.")
+    internals.layer_index(model, embedding.layer)
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    """vLLM reports a wrong setting in many ways. An OSError is not one: it is an outage, and is retried."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AssertionError, NotImplementedError, VLLMClientError) as error:
+        raise JobError(f"{key}: {error}") from error

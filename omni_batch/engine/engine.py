@@ -1,0 +1,188 @@
+"""vLLM's engine, fed rendered rows and giving back results."""
+
+import copy
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm import LLMEngine, SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from omni_batch.engine.capture import KEEP_STATES
+from omni_batch.engine.outputs import Outputs
+from omni_batch.engine.parameters import Parameters
+from omni_batch.engine.render import Request
+from omni_batch.engine.speech import with_decoder_tokens
+from omni_batch.errors import JobError, RowError, RunError, suggest
+from omni_batch.omni import OmniProcessor
+from omni_batch.records import Result
+from omni_batch.worker.messages import Launch, Settings
+
+
+@dataclass(slots=True)
+class Flight:
+    """A row inside the engine: one engine request for each piece of each sample."""
+
+    request: Request
+    thorough: bool = False  # a second try, which shares nothing with other rows and so misses no state
+    engine_ids: list[str] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    unfinished: int = 0
+
+
+class Engine:
+    def __init__(self, launch: Launch, renderer: Any) -> None:
+        self._renderer = renderer
+        if media := renderer.model_config.multimodal_config:
+            # The engine's media cache mirrors one sender's, in order. With several it gives wrong items.
+            media.mm_processor_cache_gb = 0
+        self._llm = LLMEngine.from_vllm_config(
+            renderer.config, UsageContext.LLM_CLASS, disable_log_stats=True
+        )
+        OmniProcessor.install(self._llm)
+        self._adapters = {
+            name: LoRARequest(name, number, path)
+            for number, (name, path) in enumerate(launch.engine.model.adapters.items(), 1)
+        }
+        for name, adapter in self._adapters.items():
+            try:  # now, because a broken adapter met in mid-run kills the engine
+                self._llm.add_lora(adapter)
+            except Exception as error:
+                raise JobError(f"model.adapters.{name}: {error}") from error
+        self._ids = map(str, itertools.count())
+        self._running: dict[str, tuple[Flight, int]] = {}
+        self._finished: list[Flight] = []
+        self._refused: list[Result] = []
+        self._released: list[int] = []
+        self.use(launch.settings)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def use(self, settings: Settings) -> None:
+        self._embeddings = settings.stage.embeddings
+        self._parameters = Parameters(self._llm.model_config, settings)
+        self._outputs = Outputs(self._renderer, settings)
+        # Blocks cached so far were not seen by the new capture.
+        if not self._llm.reset_prefix_cache():
+            raise RunError("the engine could not clear its prefix cache between stages")
+        wanted = {name: embedding.model_dump() for name, embedding in self._embeddings.items()}
+        self._shares_prefixes = self._llm.collective_rpc("start_capture", args=(wanted,))[0]
+
+    def add(self, request: Request, thorough: bool = False) -> None:
+        flight = Flight(request, thorough)
+        try:
+            for piece, params in self._engine_requests(flight):
+                self._submit(flight, piece, params)
+        except (EngineDeadError, MemoryError):
+            raise
+        except Exception as error:  # vLLM's checks, and those of the user's logits processors
+            self._llm.abort_request(flight.engine_ids, internal=True)
+            self._running = {key: value for key, value in self._running.items() if value[0] is not flight}
+            self._take([(engine_id, 0, 0) for engine_id in flight.engine_ids])
+            self._refused.append(Result(request.task_id, error=RowError("validate", str(error))))
+            self._released.append(request.task_id)
+
+    def step(self) -> list[int]:
+        """Advance the engine by one step. Returns the ids of the tasks that have left it."""
+        for output in self._llm.step() if self._running else ():
+            flight, place = self._running.pop(output.request_id)
+            flight.outputs[place] = output
+            flight.unfinished -= 1
+            if flight.unfinished:
+                continue
+            if flight.request.language:
+                self._transcribe(flight)
+            else:
+                self._finished.append(flight)
+                self._released.append(flight.request.task_id)
+        released, self._released = self._released, []
+        return released
+
+    def collect(self) -> list[Result]:
+        """Results so far. Fetching embeddings makes the device wait, so it is done for many rows at once."""
+        flights, self._finished = self._finished, []
+        results, self._refused = self._refused, []
+        captures = iter(self._take([span for flight in flights for span in self._spans(flight)]))
+        for flight in flights:
+            mine = [next(captures, {}) for _ in flight.outputs]
+            if None in mine and not flight.thorough:
+                self.add(flight.request, thorough=True)
+            else:
+                results.append(self._result(flight, mine))
+        return results
+
+    def _engine_requests(self, flight: Flight) -> list[tuple[dict[str, Any], Any]]:
+        request = flight.request
+        if slot := request.language:
+            first = request.pieces[0]
+            opening = with_decoder_tokens(first, first["decoder_prompt"]["prompt_token_ids"][: slot.position])
+            return [(opening, SamplingParams(temperature=0, max_tokens=1, allowed_token_ids=slot.token_ids))]
+        samples = self._parameters.for_row(request.sampling, request.identity)
+        for params in samples if self._embeddings else ():
+            if flight.thorough or not self._shares_prefixes:
+                params.skip_reading_prefix_cache = True
+            # Only this process sees a stop string, by when the engine may be any number of steps ahead.
+            if flight.thorough or params.stop:
+                params.extra_args = (params.extra_args or {}) | {KEEP_STATES: True}
+        return [(piece, params) for params in samples for piece in request.pieces]
+
+    def _submit(self, flight: Flight, piece: dict[str, Any], params: Any) -> None:
+        request = flight.request
+        if request.adapter is not None and request.adapter not in self._adapters:
+            raise ValueError(
+                f"adapter {request.adapter!r} is not in model.adapters.{suggest(request.adapter, self._adapters)}"
+            )
+        if "second_text_start" in piece:
+            params = copy.copy(params)
+            params.extra_kwargs = {"compressed_token_type_ids": piece["second_text_start"]}
+        key = next(self._ids)
+        adapter = self._adapters.get(request.adapter or "")
+        engine_id = self._llm.add_request(key, piece, params, lora_request=adapter, priority=request.priority)
+        self._running[key] = (flight, len(flight.outputs))
+        flight.engine_ids.append(engine_id)
+        flight.outputs.append(None)
+        flight.unfinished += 1
+
+    def _transcribe(self, flight: Flight) -> None:
+        """Put the language that the model chose into each piece, and send the row in again."""
+        request = flight.request
+        assert request.language is not None
+        self._take(self._spans(flight))
+        for index, piece in enumerate(request.pieces):
+            tokens = list(piece["decoder_prompt"]["prompt_token_ids"])
+            tokens[request.language.position] = flight.outputs[0].outputs[0].token_ids[0]
+            request.pieces[index] = with_decoder_tokens(piece, tokens)
+        request.language = None
+        self.add(request)
+
+    def _spans(self, flight: Flight) -> list[tuple[str, int, int]]:
+        if not self._embeddings:
+            return []
+        return [
+            (engine_id, len(output.prompt_token_ids), max(len(output.outputs[0].token_ids) - 1, 0))
+            for engine_id, output in zip(flight.engine_ids, flight.outputs, strict=True)
+        ]
+
+    def _take(self, spans: list[tuple[str, int, int]]) -> list[Any]:
+        return (
+            self._llm.collective_rpc("take_captured", args=(spans,))[0] if spans and self._embeddings else []
+        )
+
+    def _result(self, flight: Flight, captures: list[Any]) -> Result:
+        request, size = flight.request, len(flight.request.pieces)
+        try:
+            if None in captures:
+                raise RowError("engine", "the captured states do not line up with the row's tokens and media")
+            samples = [
+                self._outputs.columns(flight.outputs[start : start + size], captures[start : start + size])
+                for start in range(0, len(captures), size)
+            ]
+        except RowError as error:
+            return Result(request.task_id, error=error)
+        for sample in samples:
+            sample["truncated"] = request.truncated
+        return Result(request.task_id, samples)

@@ -1,0 +1,204 @@
+"""The one place that reaches into vLLM's model runners, V1 and V2, whose attributes are not public."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.models.interfaces import EagleModelMixin
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+from omni_batch.config import Embedding
+from omni_batch.engine import cpu
+from omni_batch.engine.capture import KEEP_STATES, BlockLayout, Capture
+from omni_batch.errors import JobError, RunError
+
+_KEY = "omni_batch"
+
+# The sums kept beside the KV cache may take this share of the device memory that vLLM left free.
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+def layer_index(model: ModelConfig, layer: int) -> int:
+    """An index into transformers' `hidden_states`, counted from 0."""
+    depth = _depth(model)
+    if not -depth - 1 <= layer <= depth:
+        raise ValueError(f"layer {layer} is out of range for a model with {depth} layers.")
+    index = layer % (depth + 1)
+    if index != depth and model.is_encoder_decoder:
+        raise ValueError("vLLM gives only the last layer of an encoder-decoder model.")
+    return index
+
+
+def hook_into_workers(config: VllmConfig, layers: Iterable[int]) -> None:
+    """Have vLLM build its workers with `WorkerHooks`. A mere extension could not act before compilation."""
+    parallel, model = config.parallel_config, config.model_config
+    depth = _depth(model)
+    bases = [name for name in (parallel.worker_cls, parallel.worker_extension_cls) if name]
+    inner = sorted({layer % (depth + 1) for layer in layers} - {depth})
+    # additional_config is part of the compile cache's key, as the choice of layers must be.
+    config.additional_config = {**config.additional_config, _KEY: {"bases": bases, "layers": inner}}
+    parallel.worker_cls, parallel.worker_extension_cls = f"{__name__}.make_worker", ""
+
+
+def make_worker(vllm_config: VllmConfig, **arguments: Any) -> Any:
+    bases = [resolve_obj_by_qualname(name) for name in vllm_config.additional_config[_KEY]["bases"]]
+    return type(bases[0].__name__, (WorkerHooks, *bases), {})(vllm_config=vllm_config, **arguments)
+
+
+class WorkerHooks:
+    """Mixed in before the platform's worker class. The engine calls its last two methods by RPC."""
+
+    vllm_config: VllmConfig
+    model_runner: Any
+    device: torch.device
+    rank: int
+    _capture: Capture | None = None
+    _encoder_outputs: list[torch.Tensor] | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)  # type: ignore[misc]
+        runner = self.model_runner
+        cpu.tune_model(runner.get_model())
+        if layers := self.vllm_config.additional_config[_KEY]["layers"]:
+            holders = [
+                module for module in runner.get_model().modules() if isinstance(module, EagleModelMixin)
+            ]
+            if len(holders) != 1:
+                raise JobError(
+                    "embeddings: vLLM gives only the last layer of this model, so `layer` must be -1."
+                )
+            _require(holders[0], "_set_aux_hidden_state_layers")
+            _require(runner, "use_aux_hidden_state_outputs")
+            holders[0]._set_aux_hidden_state_layers(tuple(layers))
+            runner.use_aux_hidden_state_outputs = True
+        if self._is_v2 and self.vllm_config.model_config.is_encoder_decoder:
+            self._watch_encoder(runner.model_state)
+
+    @torch.inference_mode()
+    def execute_model(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        output = super().execute_model(scheduled, *args, **kwargs)  # type: ignore[misc]
+        if self._capture and scheduled.total_num_scheduled_tokens:
+            self._record(self._capture, scheduled)
+        return output
+
+    @torch.inference_mode()
+    def start_capture(self, wanted: dict[str, dict[str, Any]]) -> bool:
+        """Returns whether requests may read the prefix cache."""
+        self._capture = None
+        # With tensor parallelism, every rank has the same states.
+        if not wanted or self.rank != 0:
+            return True
+        self._check_internals()
+        model = self.vllm_config.model_config
+        embeddings = {
+            name: Embedding(**fields).model_copy(update={"layer": layer_index(model, fields["layer"])})
+            for name, fields in wanted.items()
+        }
+        columns = model.get_hidden_size() * len({each.layer for each in embeddings.values()})
+        self._capture = Capture(embeddings, model.get_hidden_size(), self.device, self._block_layout(columns))
+        return self._capture.allows_prefix_hits
+
+    @torch.inference_mode()
+    def take_captured(self, spans: list[tuple[str, int, int]]) -> list[Any]:
+        return self._capture.take(spans) if self._capture else []
+
+    @property
+    def _is_v2(self) -> bool:
+        return self.vllm_config.use_v2_model_runner
+
+    def _record(self, capture: Capture, scheduled: Any) -> None:
+        starts = {}
+        for new in scheduled.scheduled_new_reqs:
+            media = [item.identifier for item in new.mm_features or () if item.modality != "prompt_embeds"]
+            keep_states = KEEP_STATES in (new.sampling_params.extra_args or ())
+            track = capture.admit(new.req_id, new.prompt_len, media, keep_states)
+            track.blocks = list(new.block_ids[0])
+            starts[new.req_id] = new.num_computed_tokens
+        old = scheduled.scheduled_cached_reqs
+        for request_id, blocks, start in zip(
+            old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True
+        ):
+            track = capture.tracks[request_id]
+            if request_id in old.resumed_req_ids:
+                track.blocks = []
+            track.blocks += blocks[0] if blocks else ()
+            starts[request_id] = start
+
+        state = self.model_runner.execute_model_state
+        order = (state if self._is_v2 else self.model_runner).input_batch.req_ids
+        capture.record_media(order, self._encoder_lookup(capture, scheduled, order))
+        if capture.layers:
+            inner = self.vllm_config.additional_config[_KEY]["layers"]
+            layers = dict(zip(inner, state.aux_hidden_states if inner else (), strict=True))
+            layers[_depth(self.vllm_config.model_config)] = state.hidden_states
+            batch = [(each, starts[each], scheduled.num_scheduled_tokens[each]) for each in order]
+            capture.record_states(batch, [layers[index] for index in capture.layers])
+
+    def _encoder_lookup(
+        self, capture: Capture, scheduled: Any, order: list[str]
+    ) -> Callable[[str], torch.Tensor | None]:
+        if self._encoder_outputs is not None:
+            encoded = [each for each in order if scheduled.scheduled_encoder_inputs.get(each)]
+            items = [item for each in encoded for item in capture.tracks[each].media]
+            return dict(zip(items, self._encoder_outputs, strict=True)).get if items else {}.get
+        cache = self.model_runner.encoder_cache
+        return {}.get if cache is None else (cache.encoder_outputs if self._is_v2 else cache).get
+
+    def _watch_encoder(self, model_state: Any) -> None:
+        """V2 hands an encoder-decoder model's encoder outputs straight to the decoder, past the cache."""
+        prepare_inputs = model_state.prepare_inputs
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            inputs = prepare_inputs(*args, **kwargs)
+            self._encoder_outputs = inputs["encoder_outputs"]
+            return inputs
+
+        model_state.prepare_inputs = watched
+
+    def _block_layout(self, columns: int) -> BlockLayout | None:
+        """None where a hit can name blocks that are gone (sliding windows) or were filled elsewhere."""
+        cache = self.model_runner.kv_cache_config
+        specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
+        config = self.vllm_config
+        if len(specs) != 1 or not isinstance(specs[0], FullAttentionSpec) or config.kv_transfer_config:
+            return None
+        if config.parallel_config.decode_context_parallel_size > 1:
+            return None
+        if self.device.type != "cpu":
+            free, _ = torch.accelerator.get_memory_info()
+            if cache.num_blocks * columns * 4 > free * _SHARE_OF_FREE_MEMORY:
+                return None
+        return BlockLayout(cache.num_blocks, specs[0].block_size)
+
+    def _check_internals(self) -> None:
+        from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
+
+        runner = self.model_runner
+        _require(runner, "execute_model_state", "encoder_cache", "kv_cache_config")
+        base = next(each for each in type(runner).__mro__ if each.__name__ == "GPUModelRunner")
+        module = sys.modules[base.__module__]
+        _require(module, "ExecuteModelState")
+        _require(module.ExecuteModelState, "hidden_states", "aux_hidden_states")
+        _require(module.ExecuteModelState if self._is_v2 else runner, "input_batch")
+        if self._is_v2 and runner.encoder_cache is not None:
+            _require(runner.encoder_cache, "encoder_outputs")
+        _require(SchedulerOutput, "scheduled_new_reqs", "scheduled_cached_reqs", "scheduled_encoder_inputs")
+        _require(NewRequestData, "prompt_len", "mm_features", "block_ids", "num_computed_tokens")
+        _require(CachedRequestData, "resumed_req_ids", "new_block_ids", "num_computed_tokens")
+
+
+def _depth(model: ModelConfig) -> int:
+    return getattr(model.hf_text_config, "decoder_layers", None) or model.get_total_num_hidden_layers()
+
+
+def _require(owner: Any, *names: str) -> None:
+    fields = {field.name for field in dataclasses.fields(owner)} if dataclasses.is_dataclass(owner) else set()
+    if missing := [name for name in names if name not in fields and not hasattr(owner, name)]:
+        raise RunError(
+            f"embeddings cannot be captured: this vLLM's {getattr(owner, '__name__', type(owner).__name__)} "
+            f"has no {missing[0]}. Install a vLLM release that omni_batch declares."
+        )

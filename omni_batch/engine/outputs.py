@@ -1,0 +1,149 @@
+"""From vLLM's outputs for the pieces of one sample to that sample's columns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from vllm import PoolingRequestOutput, RequestOutput
+from vllm.model_executor.model_loader import get_model_cls
+
+from omni_batch.config import Embedding, Stage
+from omni_batch.errors import RowError
+from omni_batch.worker.messages import Settings
+
+Split = Callable[[str], tuple[str | None, str | None]]
+
+
+class Outputs:
+    def __init__(self, renderer: Any, settings: Settings) -> None:
+        self._renderer, self._stage, self._include = renderer, settings.stage, settings.include
+        self._split_reasoning = reasoning_parser(renderer, settings.stage)
+
+    def columns(self, outputs: list[Any], captures: list[dict[str, Any]]) -> dict[str, Any]:
+        prompt_ids = [token for output in outputs for token in output.prompt_token_ids]
+        generates = self._stage.task == "generate"
+        columns = self._generated(outputs) if generates else self._pooled(outputs)
+        columns["num_prompt_tokens"] = len(prompt_ids)
+        if "prompt_token_ids" in self._include:
+            columns["prompt_token_ids"] = prompt_ids
+        if "rendered_prompt" in self._include:
+            texts = (
+                getattr(output, "prompt", None) or self._renderer.tokenizer.decode(output.prompt_token_ids)
+                for output in outputs
+            )
+            columns["rendered_prompt"] = "".join(texts)
+        for name, embedding in self._stage.embeddings.items():
+            columns[name] = _embedding(name, embedding, [capture[name] for capture in captures])
+        return columns
+
+    def _generated(self, outputs: list[RequestOutput]) -> dict[str, Any]:
+        answers = [output.outputs[0] for output in outputs]
+        reasons = [answer.finish_reason for answer in answers]
+        if failed := {"error", "abort"}.intersection(reasons):
+            raise RowError("engine", f"the engine ended the request with {failed.pop()!r}")
+        token_ids = [token for answer in answers for token in answer.token_ids]
+        columns = {
+            "generation": answers[0].text,
+            "finish_reason": next((reason for reason in reasons if reason != "stop"), "stop"),
+            "num_output_tokens": len(token_ids),
+        }
+        if self._stage.prompt.transcribes:
+            cleaned = get_model_cls(self._renderer.model_config).post_process_output
+            columns["generation"] = " ".join(filter(None, (cleaned(each.text).strip() for each in answers)))
+        if self._split_reasoning:
+            columns["reasoning"], answer = self._split_reasoning(columns["generation"])
+            columns["generation"] = answer or ""
+        if "output_token_ids" in self._include:
+            columns["output_token_ids"] = token_ids
+        if "logprobs" in self._include:
+            columns["logprobs"] = [
+                row for each in answers for row in _logprobs(each.token_ids, each.logprobs)
+            ]
+        if "prompt_logprobs" in self._include:
+            columns["prompt_logprobs"] = [
+                row for each in outputs for row in _logprobs(each.prompt_token_ids, each.prompt_logprobs)
+            ]
+        return columns
+
+    def _pooled(self, outputs: list[PoolingRequestOutput]) -> dict[str, Any]:
+        if errors := [output.error for output in outputs if output.error]:
+            raise RowError("engine", str(errors[0]))
+        first, *rest = (output.outputs.data.float().numpy() for output in outputs)
+        columns: dict[str, Any] = {"num_output_tokens": 0}
+        if self._stage.task == "embed":
+            return columns | {"embedding": first}
+        if self._stage.task == "classify":
+            label = self._renderer.model_config.hf_config.id2label[int(first.argmax())]
+            return columns | {"label": label, "probabilities": first}
+        return columns | {"score": float(_unit(first) @ _unit(rest[0]) if rest else first.item())}
+
+
+def reasoning_parser(renderer: Any, stage: Stage) -> Split | None:
+    """A function from an answer to its reasoning and the rest, if the job names one of vLLM's parsers."""
+    if not (name := stage.engine.get("reasoning_parser")):
+        return None
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.reasoning import ReasoningParserManager
+
+    arguments = stage.prompt.chat_template_kwargs
+    parser = ReasoningParserManager.get_reasoning_parser(name)(
+        renderer.tokenizer, chat_template_kwargs=arguments
+    )
+    request = ChatCompletionRequest(messages=[], chat_template_kwargs=arguments)
+    return lambda text: parser.extract_reasoning(text, request)
+
+
+def _logprobs(token_ids: list[int], positions: Any) -> list[dict[str, Any]]:
+    def entry(token_id: int, found: Any) -> dict[str, Any]:
+        return {
+            "token_id": token_id,
+            "token": found.decoded_token,
+            "logprob": found.logprob,
+            "rank": found.rank,
+        }
+
+    rows = []
+    for token_id, candidates in zip(token_ids, positions or (), strict=False):
+        if not candidates:  # nothing predicts a prompt's first token
+            rows.append({"token_id": token_id})
+            continue
+        # vLLM adds the chosen token to the k likeliest; it is among them only if no rank is skipped.
+        ranked = sorted((entry(*item) for item in candidates.items()), key=lambda each: each["rank"])
+        top = [each for each in ranked if each["token_id"] != token_id or each["rank"] <= len(ranked)]
+        rows.append(entry(token_id, candidates[token_id]) | {"top": top})
+    return rows
+
+
+def _embedding(name: str, embedding: Embedding, pieces: list[list[tuple[int, bytes, int]]]) -> Any:
+    """Each piece holds (positions, float32 bytes, width): once for `hidden`, once an item for `encoder`."""
+    items = [
+        _joined(
+            name,
+            embedding,
+            [
+                (count, np.frombuffer(data, np.float32).reshape(-1, width))
+                for count, data, width in item
+                if count
+            ],
+        )
+        for item in zip(*pieces, strict=True)
+    ]
+    return items if embedding.of == "encoder" else items[0]
+
+
+def _joined(name: str, embedding: Embedding, pieces: list[tuple[int, np.ndarray]]) -> np.ndarray | None:
+    if not pieces:
+        return None
+    counts, arrays = zip(*pieces, strict=True)
+    value = np.concatenate(arrays)
+    if embedding.pool != "none":
+        value = value[-1] if embedding.pool == "last" or len(value) == 1 else np.average(value, 0, counts)
+    with np.errstate(over="ignore"):
+        value = (_unit(value) if embedding.normalize else value).astype(embedding.dtype)
+    if not np.isfinite(value).all():
+        raise RowError("engine", f"embedding {name!r} is not finite as {embedding.dtype}")
+    return value
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)

@@ -1,0 +1,170 @@
+"""In a render process: a `Prompt` to what the engine takes, with its media decoded and processed."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from vllm.config import ModelConfig
+from vllm.inputs import split_enc_dec_input
+from vllm.renderers import ChatParams
+from vllm.renderers.inputs.preprocess import parse_model_prompt
+from vllm.utils.mistral import is_mistral_tokenizer
+from vllm.utils.torch_utils import set_default_torch_num_threads
+
+from omni_batch.engine.media import MediaLoader, encoder_width
+from omni_batch.engine.parameters import has_labels
+from omni_batch.engine.speech import LanguageSlot, Transcriber
+from omni_batch.errors import RowError
+from omni_batch.omni.payload import from_raw_bytes, raw_bytes, to_torch, unpack
+from omni_batch.records import Prompt
+from omni_batch.worker.messages import Settings, Work
+
+__all__ = ["TENSOR_REDUCERS", "Request", "RowRenderer", "encoder_width", "one_thread"]
+
+TENSOR_REDUCERS: dict[type, Callable[[Any], Any]] = {
+    torch.Tensor: lambda t: (from_raw_bytes, (pickle.PickleBuffer(raw_bytes(t)), tuple(t.shape), t.dtype))
+}
+
+
+@dataclass(slots=True)
+class Request:
+    """A rendered row. It has several pieces when a clip was split, or when two texts are compared."""
+
+    task_id: int
+    identity: str
+    sampling: dict[str, Any] | None
+    adapter: str | None
+    priority: int
+    pieces: list[dict[str, Any]] = field(default_factory=list)
+    truncated: bool = False
+    language: LanguageSlot | None = None
+
+
+def one_thread() -> Any:
+    """A process that has started OpenMP's threads cannot fork a child that uses torch."""
+    return set_default_torch_num_threads(1)
+
+
+class RowRenderer:
+    def __init__(self, renderer: Any) -> None:
+        self._renderer = renderer
+        self._model: ModelConfig = renderer.model_config
+        self._media = MediaLoader(renderer)
+        self._transcribers: dict[str | None, Transcriber] = {}
+        # A chat template brings its own start token.
+        self._chat_tokenizing = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
+        self._template_tokenizes = (
+            is_mistral_tokenizer(renderer.tokenizer) or self._model.enable_prompt_embeds
+        )
+
+    def use_one_core(self) -> None:
+        os.environ["OMP_NUM_THREADS"] = "1"  # vLLM sets torch's threads from this around each media item
+        torch.set_num_threads(1)
+
+    def render(self, settings: Settings, works: list[Work]) -> Iterator[Request | RowError]:
+        for task_id, prompt, identity in works:
+            adapter = prompt.adapter or settings.stage.model.adapter
+            request = Request(task_id, identity, prompt.sampling, adapter, prompt.priority)
+            try:
+                self._fill(request, settings, prompt)
+                yield request
+            except RowError as error:
+                yield error
+            except MemoryError:
+                raise
+            except Exception as error:  # templates and processors raise anything at all
+                yield RowError("render", f"{type(error).__name__}: {error}")
+        self._media.forget()
+
+    def chat(self, settings: Settings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
+        arguments = {"add_generation_prompt": True, "tokenize": self._template_tokenizes}
+        if prompt.tools:
+            arguments["tools"] = prompt.tools
+        params = ChatParams(
+            chat_template=settings.stage.prompt.chat_template,
+            chat_template_kwargs=arguments | (prompt.chat_template_kwargs or {}),
+        )
+        # skip_mm_cache picks vLLM's cache that keeps whole items here, and assumes nothing of the engine.
+        _, (rendered,) = self._renderer.render_chat(
+            [prompt.messages], params, tokenizing, prompt_extras=extras, skip_mm_cache=True
+        )
+        return rendered
+
+    def _fill(self, request: Request, settings: Settings, prompt: Prompt) -> None:
+        config = settings.stage.prompt
+        extras = dict(prompt.extras or {})
+        if "mm_processor_kwargs" in extras:
+            extras["mm_processor_kwargs"] = unpack(extras["mm_processor_kwargs"])
+        if config.transcribes:
+            if config.language not in self._transcribers:
+                self._transcribers[config.language] = Transcriber(self._renderer, config.language)
+            transcriber = self._transcribers[config.language]
+            request.pieces = transcriber.render(prompt, extras, settings.limits)
+            request.language = transcriber.language_slot(request.pieces[0])
+            return
+        if prompt.media:
+            prompt, media = self._media.load(prompt, settings)
+            extras |= media
+        elif self._model.is_encoder_decoder and self._renderer.mm_processor:
+            raise RowError("validate", "this model needs media, and the row has none")
+        compared = prompt.text_pair is not None and not has_labels(self._model)
+        texts = [prompt.text, prompt.text_pair] if compared else [prompt.text]
+        for text in texts:
+            part = replace(prompt, text=text, text_pair=None) if compared else prompt
+            request.pieces.append(self._within_context(request, settings, part, extras))
+
+    def _within_context(self, request: Request, settings: Settings, prompt: Prompt, extras: Any) -> Any:
+        chat = prompt.messages is not None
+        tokenizing = self._chat_tokenizing if chat else self._renderer.default_cmpl_tok_params
+        if (side := settings.stage.prompt.truncate) is None:
+            return self._piece(settings, prompt, extras, tokenizing)
+        room = self._model.max_model_len
+        if settings.stage.task == "generate":
+            room -= min((settings.stage.sampling | (prompt.sampling or {})).get("max_tokens") or 1, room // 2)
+        piece = self._piece(settings, prompt, extras, replace(tokenizing, max_total_tokens=None))
+        _, decoder = split_enc_dec_input(piece)
+        if len(decoder["prompt_embeds" if piece["type"] == "embeds" else "prompt_token_ids"]) <= room:
+            return piece
+        request.truncated = True
+        # With no side named, the tokenizer cuts on the right itself, and keeps its closing token.
+        cut = replace(
+            tokenizing, truncate_prompt_tokens=room, truncation_side=None if side == "right" else side
+        )
+        piece = self._piece(settings, prompt, extras, cut)
+        piece.pop("prompt", None)  # the text before the cut
+        return piece
+
+    def _piece(self, settings: Settings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
+        if prompt.messages is not None:
+            return self.chat(settings, prompt, extras, tokenizing)
+        if prompt.text_pair is not None:
+            return self._pair(settings, prompt, extras, tokenizing)
+        given = {
+            "prompt": prompt.text,
+            "prompt_token_ids": prompt.token_ids,
+            "prompt_embeds": prompt.embeds and to_torch(prompt.embeds),
+        }
+        raw = {key: value for key, value in given.items() if value is not None} | extras
+        parsed = parse_model_prompt(self._model, raw)
+        return self._renderer.render_cmpl([parsed], tokenizing, skip_mm_cache=True)[0]
+
+    def _pair(self, settings: Settings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
+        from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
+
+        text, tokens = self._scorer.get_score_prompt(
+            prompt.text, prompt.text_pair, tokenizing.get_encode_kwargs(), settings.stage.prompt.chat_template
+        )
+        types = tokens.pop("token_type_ids", None)
+        piece = self._renderer.render_cmpl([tokens | extras | {"prompt": text}], tokenizing)[0]
+        return piece | {"second_text_start": compress_token_type_ids(types)} if types else piece
+
+    @cached_property
+    def _scorer(self) -> Any:
+        from vllm.entrypoints.pooling.scoring.io_processor import CrossEncoderIOProcessor
+        from vllm.renderers.chat_utils import ChatTemplateConfig
+
+        return CrossEncoderIOProcessor(self._renderer.config, self._renderer, ChatTemplateConfig())

@@ -1,0 +1,1 @@
+"""The light process that reads, schedules and commits rows, and supervises the worker that computes them."""

@@ -1,0 +1,81 @@
+"""Batches of tasks made ready in the background: read, scheduled, and with their media fetched."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+
+from omni_batch.errors import RowError
+from omni_batch.media.fetch import Fetcher
+from omni_batch.records import Prompt
+from omni_batch.schedule import Block, Task, request_digest
+
+# Batches being fetched or ready. At 100 ms a URL, that is about 500 a second.
+DEPTH = 48
+
+
+class Feed:
+    def __init__(self, blocks: Iterator[Block], fetcher: Fetcher, salt: bytes) -> None:
+        self.exhausted = False
+        self._fetcher, self._salt = fetcher, salt
+        self._ready: queue.SimpleQueue[list[Task] | BaseException | None] = queue.SimpleQueue()
+        self._room = threading.Semaphore(DEPTH)
+        self._pool = ThreadPoolExecutor(DEPTH, "fetch")
+        self._closed = False
+        threading.Thread(target=self._reporting_failure, args=(self._produce, blocks), daemon=True).start()
+
+    def get(self) -> list[Task] | None:
+        """The next batch, or None if there is none just now."""
+        if self._ready.empty():
+            return None
+        item = self._ready.get()
+        if isinstance(item, BaseException):
+            raise item
+        self.exhausted = item is None
+        self._room.release()
+        return item
+
+    def close(self) -> None:
+        self._closed = True
+        self._room.release(DEPTH)
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _produce(self, blocks: Iterator[Block]) -> None:
+        upcoming: Future[Block | None] = self._pool.submit(next, blocks, None)
+        while (block := upcoming.result()) is not None:
+            upcoming = self._pool.submit(next, blocks, None)  # read while this one is being computed
+            for batch in block.batches():
+                self._room.acquire()
+                if self._closed:
+                    return
+                if any(map(_lacks_media, batch)):  # a slow URL holds up its own batch only
+                    self._pool.submit(self._reporting_failure, self._fetch, batch)
+                else:
+                    self._ready.put(batch)
+        self._pool.shutdown()
+        self._ready.put(None)
+
+    def _fetch(self, batch: list[Task]) -> None:
+        fetch = cache(self._fetcher.fetch)
+        for task in filter(_lacks_media, batch):
+            assert isinstance(task.prompt, Prompt)
+            try:
+                media = tuple(fetch(each) if each.content is None else each for each in task.prompt.media)
+            except RowError as error:
+                task.prompt = error
+                continue
+            task.prompt = replace(task.prompt, media=media)
+            task.digest, _ = request_digest(task.prompt, self._salt)  # now of the content, not of its place
+        self._ready.put(batch)
+
+    def _reporting_failure(self, work: Callable[..., None], argument: object) -> None:
+        try:
+            work(argument)
+        except BaseException as error:
+            self._ready.put(error)
+
+
+def _lacks_media(task: Task) -> bool:
+    return isinstance(task.prompt, Prompt) and any(media.content is None for media in task.prompt.media)

@@ -1,0 +1,128 @@
+"""A stage's input: the source's rows that are still to do, with the earlier stages' columns beside them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from omni_batch.config import Job
+from omni_batch.errors import JobError, RowError
+from omni_batch.plan import Plan
+from omni_batch.prompts import PromptBuilder
+from omni_batch.records import Prompt, Rows
+from omni_batch.sinks.columns import identity_fields, kept_columns, output_schema, stage_fields
+from omni_batch.sinks.ledger import INDEX, Ledger
+from omni_batch.sources import Source
+from omni_batch.worker.messages import Widths
+
+# The columns that go on to the output, led by INDEX, and a prompt for each row.
+Inputs = tuple[pa.Table, list[Prompt | RowError]]
+
+
+def check_columns(job: Job, source: Source) -> None:
+    """Raise JobError if a prompt names a missing column, or two output columns would share a name."""
+    added = [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
+    output_schema(job, source.schema, added)
+    for number in range(len(job.stages)):
+        _builder(job, number, source.schema)
+
+
+def read_inputs(plan: Plan, number: int, rows: range, pending: Iterable[np.ndarray]) -> Iterator[Inputs]:
+    job, schema = plan.job, plan.source.schema
+    builder = _builder(job, number, schema)
+    is_last = number == len(job.stages) - 1
+    kept = kept_columns(job, schema) if is_last else []
+    columns = [name for name in schema.names if name in {*builder.columns, *kept}]
+    earlier = _earlier_fields(job, number).names
+    failure = [job.prefix(job.stages[number - 1]) + name for name in ("error_stage", "error") if number]
+    needed = [name for name in earlier if is_last or name in {*builder.columns, *failure}]
+    file_field, row_field, _ = identity_fields(job)
+
+    for batch, positions in _pending_rows(plan, number, rows, pending, columns, needed):
+        table = batch.table if len(positions) == len(batch.table) else _take(batch.table, positions)
+        prompts = builder.build(table)
+        if number:
+            for place, (stage, cause) in enumerate(
+                zip(*table.select(failure).to_pydict().values(), strict=True)
+            ):
+                if cause is not None:
+                    prompts[place] = RowError(stage, cause)
+        for place, position in enumerate(positions.tolist() if batch.errors else ()):
+            if position in batch.errors:
+                prompts[place] = RowError("read", batch.errors[position])
+        carried = {
+            INDEX: batch.first_index + positions,
+            file_field.name: pa.repeat(batch.file, len(positions)),
+            row_field.name: batch.first_row + positions,
+            **{name: table[name] for name in ([*kept, *earlier] if is_last else ())},
+        }
+        yield pa.table(carried), prompts
+
+
+def _builder(job: Job, number: int, source: pa.Schema) -> PromptBuilder:
+    earlier = _earlier_fields(job, number)
+    if clashes := set(earlier.names) & set(source.names):
+        raise JobError(f"the input has a column {min(clashes)!r}, as has a stage. Set output.prefix.")
+    return PromptBuilder(
+        job.stages[number].prompt, pa.schema([*source, *earlier], source.metadata), job.limits
+    )
+
+
+def _earlier_fields(job: Job, number: int) -> pa.Schema:
+    return pa.schema([field for stage in job.stages[:number] for field in stage_fields(job, stage, Widths())])
+
+
+def _take(table: pa.Table, positions: np.ndarray) -> pa.Table:
+    # Arrow's take loses the row count of a table with no columns.
+    return table.take(positions) if table.num_columns else table.slice(0, len(positions))
+
+
+def _pending_rows(
+    plan: Plan,
+    number: int,
+    rows: range,
+    pending: Iterable[np.ndarray],
+    columns: Sequence[str],
+    earlier: Sequence[str],
+) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Batches with the positions wanted from each. One read goes on across parts, until a long gap."""
+    batches: Iterator[Rows] = iter(())
+    batch, end = None, 0
+    for indices in pending:
+        while len(indices):
+            if batch is None or indices[0] - end > plan.part_rows:
+                end = int(indices[0])
+                batches = _side_by_side(plan, number, range(end, rows.stop), columns, earlier)
+            while batch is None or indices[0] >= end:
+                batch = next(batches)
+                end = batch.first_index + len(batch.table)
+            count = np.searchsorted(indices, end)
+            yield batch, indices[:count] - batch.first_index
+            indices = indices[count:]
+
+
+def _side_by_side(
+    plan: Plan, number: int, rows: range, columns: Sequence[str], earlier: Sequence[str]
+) -> Iterator[Rows]:
+    batches = plan.source.read(rows, columns)
+    for before in range(number):
+        names = [field.name for field in stage_fields(plan.job, plan.job.stages[before], Widths())]
+        if wanted := [name for name in names if name in earlier]:
+            batches = _widened(batches, Ledger(plan, before).read(rows, wanted))
+    return batches
+
+
+def _widened(batches: Iterator[Rows], tables: Iterator[pa.Table]) -> Iterator[Rows]:
+    """Cut at the borders of both, so that neither side's size limit is exceeded."""
+    extra = pa.table({})
+    for batch in batches:
+        done = 0
+        while done < len(batch.table):
+            extra = extra if len(extra) else next(tables)
+            count = min(len(extra), len(batch.table) - done)
+            table = batch.table.slice(done, count)
+            for field, column in zip(extra.schema, extra.slice(0, count).columns, strict=True):
+                table = table.append_column(field, column)
+            errors = {place - done: cause for place, cause in batch.errors.items()}
+            yield Rows(batch.file, batch.first_row + done, batch.first_index + done, table, errors)
+            extra, done = extra.slice(count), done + count

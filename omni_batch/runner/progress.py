@@ -1,0 +1,144 @@
+"""This invocation's counts and timings, and their display."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from tqdm import tqdm
+
+from omni_batch.records import Result
+
+PLAIN_LINE_INTERVAL_S = 30
+# How many points of throughput over time to keep, however long the job.
+TIMELINE_POINTS = 200
+
+
+class Meter:
+    """Shows one bar on a terminal, and a plain line now and then elsewhere."""
+
+    def __init__(self, publish: Callable[[dict[str, Any]], None]) -> None:
+        self._publish = publish
+        self._created = time.monotonic()
+        self._counts: Counter[str] = Counter()
+        self._seconds: dict[str, float] = dict.fromkeys(("startup", "compute"), 0.0)
+        self._waited: dict[str, float] = dict.fromkeys(("read", "render", "write"), 0.0)
+        self._write_delay_s = 0.0
+        self._timeline: list[tuple[float, int, int]] = []
+        self._timeline_step_s = 1.0
+        self._bar: tqdm | None = None
+
+    def begin(self, name: str, total: int, committed: Any, retrying: bool) -> None:
+        """`committed` is the ledger's progress over the rows of the stage that now begins."""
+        self.close()
+        self._name, self._total = name, total
+        self.successes = committed.rows - committed.errors
+        self._errors = 0 if retrying else committed.errors
+        self._at_start = (self._done, self._counts["tokens"], self._seconds["compute"])
+        self._ticked = self._shown = self._printed = time.monotonic()
+        if sys.stderr.isatty():
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = tqdm(total=total, initial=self._done, bar_format=layout, dynamic_ncols=True)
+        else:
+            self._say(self._line(loaded=False))
+
+    @property
+    def remaining(self) -> int:
+        return self._total - self._done
+
+    def count(self, result: Result, rows: int) -> None:
+        self._counts["rows"] += rows
+        if result.error:
+            self._errors += rows
+            self._counts["rows_computed"] += result.error.stage == "engine"
+            return
+        self.successes += rows
+        self._counts["rows_computed"] += 1
+        self._counts["rows_deduplicated"] += rows - 1
+        for sample in result.samples:
+            self._counts["tokens"] += sample["num_prompt_tokens"] + sample["num_output_tokens"]
+
+    def note_write(self, seconds: float) -> None:
+        self._write_delay_s = seconds
+
+    def note_wait(self, seconds: float, stage: str) -> None:
+        """The engine had nothing to do. While the runner was held up writing, that was why."""
+        for_write = min(seconds, self._write_delay_s)
+        self._write_delay_s -= for_write
+        self._waited["write"] += for_write
+        self._waited[stage] += seconds - for_write
+
+    def note_restart(self, cause: str) -> None:
+        self._counts["restarts"] += 1
+        self._say(f"{cause}; restarting the worker")
+
+    def show(self, loaded: bool) -> None:
+        now = time.monotonic()
+        self._seconds["compute" if loaded else "startup"] += now - self._ticked
+        self._ticked = now
+        if now - self._shown < 0.25:
+            return
+        self._shown = now
+        self._extend_timeline(now - self._created)
+        rate, _ = self._rates()
+        self._publish(
+            {"stage": self._name, "rows": self._done, "errors": self._errors, "rows_per_s": round(rate, 3)}
+        )
+        if self._bar is not None:
+            self._bar.n = self._done
+            self._bar.set_description_str(self._line(loaded))
+        elif now - self._printed > PLAIN_LINE_INTERVAL_S:
+            self._printed = now
+            self._say(self._line(loaded))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.n = self._done
+            self._bar.set_description_str(self._line(loaded=True))
+            self._bar.close()
+            self._bar = None
+
+    def figures(self) -> dict[str, Any]:
+        compute = self._seconds["compute"]
+        timings = {
+            "total_s": round(time.monotonic() - self._created, 2),
+            "startup_s": round(self._seconds["startup"], 2),
+            "compute_s": round(compute, 3),
+            "rows_per_s": round(self._counts["rows"] / compute, 3) if compute else None,
+            "tokens_per_s": round(self._counts["tokens"] / compute, 1) if compute else None,
+            "engine_waited": {
+                stage: round(min(seconds / compute, 1), 4) if compute else 0
+                for stage, seconds in self._waited.items()
+            },
+            "timeline": self._timeline,
+        }
+        counts = ("rows_computed", "rows_deduplicated", "rows_reused", "restarts")
+        return {**{key: self._counts[key] for key in counts}, "timings": timings}
+
+    @property
+    def _done(self) -> int:
+        return self.successes + self._errors
+
+    def _rates(self) -> tuple[float, float]:
+        rows, tokens, seconds = self._at_start
+        elapsed = max(self._seconds["compute"] - seconds, 1)
+        return (self._done - rows) / elapsed, (self._counts["tokens"] - tokens) / elapsed
+
+    def _line(self, loaded: bool) -> str:
+        line = f"{self._name + ': ' if self._name else ''}{self._done:,}/{self._total:,} rows"
+        if not loaded:
+            return f"{line}, loading the model"
+        rows, tokens = self._rates()
+        left = tqdm.format_interval(self.remaining / rows) if rows else "?"
+        return f"{line}, {rows:,.2f} rows/s, {tokens:,.0f} tokens/s, {self._errors:,} errors, {left} left"
+
+    def _say(self, line: str) -> None:
+        tqdm.write(line, file=sys.stderr)
+
+    def _extend_timeline(self, seconds: float) -> None:
+        if self._timeline and seconds - self._timeline[-1][0] < self._timeline_step_s:
+            return
+        self._timeline.append((round(seconds, 1), self._counts["rows"], self._counts["tokens"]))
+        if len(self._timeline) > TIMELINE_POINTS:
+            self._timeline, self._timeline_step_s = self._timeline[::2], 2 * self._timeline_step_s

@@ -1,0 +1,66 @@
+"""After a worker is lost: what to send again, and how to find a row that keeps killing it."""
+
+from collections import Counter, deque
+
+from omni_batch.errors import RowError, RunError
+from omni_batch.records import Result
+from omni_batch.schedule import BATCH_TASKS, Task
+
+# Each further loss narrows the suspects by this factor. A restart costs far more than a few small batches.
+NARROWING = 8
+# An engine that cannot even start seldom does better the fourth time.
+FAILED_STARTS = 3
+
+
+class Recovery:
+    """Most losses are nobody's fault, so rows are simply sent again. Rows present at two are suspects.
+
+    Suspects run in ever smaller waves, with nothing else in flight. A row that twice kills a worker on its
+    own is guilty, but is written as an error only once the engine has shown that it works for other rows.
+    """
+
+    def __init__(self, max_restarts: int) -> None:
+        self.restarts = 0
+        self.again: deque[list[Task]] = deque()
+        self.waves: deque[list[Task]] = deque()
+        self._max_restarts = max_restarts
+        self._in_a_row = self._failed_starts = 0
+        self._present: Counter[int] = Counter()
+        self._alone: Counter[int] = Counter()
+        self._guilty: list[tuple[Task, str]] = []
+
+    def note_loss(self, cause: str, in_flight: list[Task], suspects: list[Task], was_loaded: bool) -> None:
+        self.restarts += 1
+        self._in_a_row += 1
+        self._failed_starts = 0 if was_loaded or suspects else self._failed_starts + 1
+        if self._in_a_row > self._max_restarts or self._failed_starts >= FAILED_STARTS:
+            raise RunError(f"{cause}. Gave up after {self._in_a_row} tries in a row.")
+        self._present.update(task.id for task in suspects)
+        repeated = [task for task in suspects if self._present[task.id] > 1]
+        self.again += _split(sorted(set(in_flight) - set(repeated), key=lambda task: task.id), BATCH_TASKS)
+        if len(suspects) == 1:
+            self._alone[suspects[0].id] += 1
+            if self._alone[suspects[0].id] > 1:
+                self._guilty.append((suspects[0], cause))
+                return
+        self.waves.extendleft(_split(repeated, -(-len(repeated) // NARROWING) or 1))
+
+    def note_success(self) -> list[tuple[Task, Result]]:
+        """The engine works. Returns the rows that may now be blamed."""
+        self._in_a_row = 0
+        guilty, self._guilty = self._guilty, []
+        return [
+            (
+                task,
+                Result(task.id, error=RowError("engine", f"this row repeatedly ended its worker: {cause}")),
+            )
+            for task, cause in guilty
+        ]
+
+    @property
+    def undecided_cause(self) -> str | None:
+        return self._guilty[0][1] if self._guilty else None
+
+
+def _split(tasks: list[Task], size: int) -> list[list[Task]]:
+    return [tasks[start : start + size] for start in range(0, len(tasks), size)]

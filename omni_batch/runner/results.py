@@ -1,0 +1,71 @@
+"""Finished tasks as output rows: one for each sample of each row that waited for them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from omni_batch.config import Job, Stage
+from omni_batch.plan import Plan
+from omni_batch.records import Result
+from omni_batch.schedule import Task, sampling_option
+from omni_batch.sinks.columns import identity_fields, output_schema, result_columns
+from omni_batch.sinks.ledger import INDEX
+from omni_batch.worker.messages import Widths
+
+# vLLM's own limit on `n`. A row that asks for more has failed, and gets one error row.
+MAX_SAMPLES = 16_384
+
+
+def row_identities(job: Job, batch: list[Task]) -> Iterator[str]:
+    names = [field.name for field in identity_fields(job)[:2]]
+    carried, files, rows = None, [], []
+    for task in batch:
+        if task.carried is not carried:
+            carried = task.carried
+            files, rows = (carried[name].to_pylist() for name in names)
+        yield f"{files[task.positions[0]]}:{rows[task.positions[0]]}"
+
+
+def results_table(plan: Plan, number: int, widths: Widths, finished: list[tuple[Task, Result]]) -> pa.Table:
+    job, stage = plan.job, plan.job.stages[number]
+    by_batch: dict[int, list[tuple[Task, Result]]] = {}
+    for task, result in finished:
+        by_batch.setdefault(id(task.carried), []).append((task, result))
+
+    tables, samples, sample_numbers = [], [], []
+    for group in by_batch.values():
+        positions = []
+        for task, result in group:
+            answers = _samples(stage, task, result)
+            for position in task.positions:
+                positions += [position] * len(answers)
+                samples += answers
+                sample_numbers += range(len(answers))
+        tables.append(group[0][0].carried.take(positions))
+
+    carried = pa.concat_tables(tables)
+    identity = identity_fields(job)
+    own = result_columns(job, stage, widths, samples)
+    columns = {name: carried[name] for name in carried.column_names}
+    columns |= {identity[2].name: pa.array(sample_numbers, identity[2].type), **own}
+    if number < len(job.stages) - 1:
+        return pa.table({name: columns[name] for name in (INDEX, identity[2].name, *own)})
+    others = {INDEX, *plan.source.schema.names, *(field.name for field in identity)}
+    added = [name for name in columns if name not in others or name in own]
+    schema = output_schema(job, plan.source.schema, [pa.field(name, columns[name].type) for name in added])
+    schema = schema.append(pa.field(INDEX, pa.int64()))
+    return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
+
+
+def _samples(stage: Stage, task: Task, result: Result) -> list[dict[str, Any]]:
+    samples = result.samples
+    if result.error:
+        count = sampling_option(stage, task.prompt, "n")
+        # An error can quote its row, and JSON text can hold half of a surrogate pair.
+        message = result.error.message.encode(errors="backslashreplace").decode()
+        failure = {"error": message, "error_stage": result.error.stage}
+        samples = [failure] * (count if isinstance(count, int) and 0 < count <= MAX_SAMPLES else 1)
+    for sample in samples:
+        sample["request_hash"] = task.digest or None
+    return samples

@@ -1,0 +1,66 @@
+"""Starting workers when they are needed, and keeping one for as long as the model stays the same."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from omni_batch.config import Job
+from omni_batch.hardware import granted_memory_bytes
+from omni_batch.sinks.columns import included
+from omni_batch.worker.messages import EngineSpec, Launch, Settings
+from omni_batch.worker.process import Worker
+
+
+class Workers:
+    """Holds at most one."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+
+    def for_stage(self, job: Job, number: int, rows: int, log: Callable[[str], None]) -> Worker:
+        settings, *later = (
+            Settings(stage, included(job, stage), job.limits) for stage in job.stages[number:]
+        )
+        worker = self._worker
+        if worker and worker.engine.serves(settings.stage):
+            worker.run, worker.log = job.run, log
+            if worker.settings != settings:
+                worker.use(settings)
+            return worker
+        self.close()
+        memory = granted_memory_bytes() // (job.cluster.replicas or 1 if job.cluster.kind == "local" else 1)
+        window = job.run.window_mb << 20 if job.run.window_mb else memory // 4
+        launch = Launch(EngineSpec.shared_by(job.stages[number:]), settings, later, rows, memory, window)
+        self._worker = Worker(launch, job.run, log)
+        return self._worker
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+
+_kept: ContextVar[Workers | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def keep_engine() -> Iterator[None]:
+    """Inside this block, consecutive calls of `run` with the same model and engine settings load it once."""
+    with workers() as kept:
+        token = _kept.set(kept)
+        try:
+            yield
+        finally:
+            _kept.reset(token)
+
+
+@contextmanager
+def workers() -> Iterator[Workers]:
+    if (kept := _kept.get()) is not None:
+        yield kept
+        return
+    own = Workers()
+    try:
+        yield own
+    finally:
+        own.close()

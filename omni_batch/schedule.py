@@ -1,0 +1,219 @@
+"""Which rows need computing, and in what order: each request once, and next to those it shares work with."""
+
+import math
+import os
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+from blake3 import blake3
+
+from omni_batch.config import Stage
+from omni_batch.errors import RowError
+from omni_batch.records import Media, Prompt, Tensor
+
+# Prompts that agree for this many characters, beyond what all prompts share, are run together.
+SHARED_CHARACTERS = 256
+# The groups at a block's end that go longest first: several times what an engine holds.
+TAIL_GROUPS = 4096
+# What the Python objects of a row take, apart from its text and media.
+ROW_OVERHEAD_BYTES = 800
+# Arrow cannot join more than 2 GB of a column into one array.
+MAX_CARRIED_BYTES = 1 << 30
+# A batch goes to one render process. Larger ones cost less to send; smaller ones spread more evenly.
+BATCH_TASKS, BATCH_BYTES = 64, 256 << 10
+
+_task_ids = count()
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """One request, and the rows that wait for its answer."""
+
+    prompt: Prompt | RowError
+    positions: list[int]  # of those rows: in their block, then in `carried`
+    digest: str = ""
+    num_bytes: int = 0
+    carried: pa.Table = None  # shared by a batch, so that one slow task does not hold on to its whole block
+    id: int = field(default_factory=_task_ids.__next__)
+
+
+def request_digest(prompt: Prompt, salt: bytes) -> tuple[str, int]:
+    """A hash of all that decides the answer, and the prompt's size without its media."""
+    media = [(each.modality, each.digest or each.location, each.is_embedding) for each in prompt.media]
+    parts = (prompt.messages, prompt.text, prompt.token_ids, prompt.embeds, prompt.text_pair, media)
+    options = (prompt.tools, prompt.chat_template_kwargs, prompt.sampling, prompt.adapter, prompt.extras)
+    encoded = msgspec.msgpack.encode((parts, options), enc_hook=repr)
+    return blake3(salt + encoded).hexdigest(16), len(encoded)
+
+
+def sampling_option(stage: Stage, prompt: Prompt | RowError, key: str, default: Any = None) -> Any:
+    own = prompt.sampling if isinstance(prompt, Prompt) else None
+    return own[key] if own and key in own else stage.sampling.get(key, default)
+
+
+def is_deterministic(stage: Stage, prompt: Prompt) -> bool:
+    temperature = sampling_option(stage, prompt, "temperature", 0 if stage.prompt.transcribes else None)
+    return stage.task != "generate" or temperature == 0
+
+
+class Block:
+    """The rows that are in view together, still undecoded."""
+
+    def __init__(self, stage: Stage, salt: bytes) -> None:
+        self._stage, self._salt = stage, salt
+        self._tables: list[pa.Table] = []
+        self._tasks: list[Task] = []
+        self._by_digest: dict[str, Task] = {}
+        self._media: dict[Media, Media] = {}
+        self._groups: deque[list[Task]] = deque()
+        self.num_rows = self.num_bytes = self.carried_bytes = 0
+
+    def add(self, carried: pa.Table, prompts: list[Prompt | RowError]) -> None:
+        for position, prompt in enumerate(prompts, self.num_rows):
+            if isinstance(prompt, RowError):
+                self._tasks.append(Task(prompt, [position]))
+                continue
+            try:
+                digest, size = request_digest(prompt, self._salt)
+            except (OverflowError, UnicodeError) as error:
+                self._tasks.append(Task(RowError("template", f"a value cannot be sent: {error}"), [position]))
+                continue
+            if twin := self._by_digest.get(digest):
+                twin.positions.append(position)
+                continue
+            task = Task(self._with_shared_media(prompt), [position], digest, size)
+            self._tasks.append(task)
+            self.num_bytes += 2 * size  # once more for the key that it is sorted by
+            if is_deterministic(self._stage, prompt):
+                self._by_digest[digest] = task
+        self._tables.append(carried)
+        self.num_rows += len(prompts)
+        self.carried_bytes += carried.nbytes
+        self.num_bytes += carried.nbytes + ROW_OVERHEAD_BYTES * len(prompts)
+
+    def arrange(self) -> None:
+        """Fix the order of the tasks. Nothing is added after this."""
+        self._groups = deque(_ordered_groups(self._stage, self._tasks))
+        self._tables = [pa.concat_tables(self._tables).combine_chunks()]
+        self._tasks, self._by_digest, self._media = [], {}, {}
+
+    def batches(self) -> Iterator[list[Task]]:
+        """Prompts are let go as their batches leave."""
+        for batch in _batched(self._groups.popleft() for _ in range(len(self._groups))):
+            carried = self._tables[0].take([position for task in batch for position in task.positions])
+            places = count()
+            for task in batch:
+                task.carried, task.positions = carried, [next(places) for _ in task.positions]
+            yield batch
+
+    def _with_shared_media(self, prompt: Prompt) -> Prompt:
+        """Hold the bytes of a repeated item once."""
+        if not prompt.media:
+            return prompt
+        for media in prompt.media:
+            if (key := replace(media, content=None)) not in self._media:
+                self._media[key] = media
+                content = media.content.data if isinstance(media.content, Tensor) else media.content
+                self.num_bytes += len(content or b"")
+        return replace(prompt, media=tuple(self._media[replace(each, content=None)] for each in prompt.media))
+
+
+def blocks(
+    inputs: Iterable[tuple[pa.Table, list[Prompt | RowError]]],
+    stage: Stage,
+    salt: bytes,
+    max_rows: int,
+    max_bytes: int,
+) -> Iterator[Block]:
+    block = Block(stage, salt)
+    for carried, prompts in inputs:
+        if block.num_rows and block.carried_bytes + carried.nbytes > MAX_CARRIED_BYTES:
+            block.arrange()
+            yield block
+            block = Block(stage, salt)
+        block.add(carried, prompts)
+        if block.num_rows >= max_rows or block.num_bytes >= max_bytes:
+            block.arrange()
+            yield block
+            block = Block(stage, salt)
+    if block.num_rows:
+        block.arrange()
+        yield block
+
+
+class _Member(NamedTuple):
+    text: str
+    urgency: tuple[int, float]
+    arrival: int
+    task: Task
+
+
+def _ordered_groups(stage: Stage, tasks: list[Task]) -> list[list[Task]]:
+    """Groups stay in the order of their first rows, but for priorities and long requests."""
+    good = [(task, task.prompt) for task in tasks if isinstance(task.prompt, Prompt)]
+    texts = [_flattened(prompt) for _, prompt in good]
+    uses = Counter(_name(media) for _, prompt in good for media in prompt.media)
+    head = len(os.path.commonprefix(texts)) + SHARED_CHARACTERS
+    members: dict[tuple[Any, ...], list[_Member]] = {}
+    for (task, prompt), text in zip(good, texts, strict=True):
+        shared = [name for name in map(_name, prompt.media) if uses[name] > 1] if prompt.media else None
+        limit = sampling_option(stage, prompt, "max_tokens")
+        urgency = (prompt.priority, -limit if isinstance(limit, int) else -math.inf)
+        key = (prompt.priority, prompt.adapter, *(shared or [text[:head]]))
+        members.setdefault(key, []).append(_Member(text, urgency, task.id, task))
+
+    def most_urgent(group: list[_Member]) -> tuple[int, float]:
+        return min(member.urgency for member in group)
+
+    groups = sorted(members.values(), key=most_urgent)
+    groups[-TAIL_GROUPS:] = sorted(groups[-TAIL_GROUPS:], key=lambda g: (most_urgent(g), -len(g[0].text)))
+    failed = [[task] for task in tasks if isinstance(task.prompt, RowError)]
+    # Sorted by text, each prompt follows the one with which it shares the most.
+    return failed + [[member.task for member in sorted(group)] for group in groups]
+
+
+def _name(media: Media) -> str:
+    return media.digest or media.location or ""
+
+
+def _flattened(prompt: Prompt) -> str:
+    """A text that two prompts share for about as far as they share tokens."""
+    names = map(_name, prompt.media)
+    if prompt.messages is None:
+        tokens = "".join(chr(token % 0xD000) * 4 for token in prompt.token_ids or ())
+        return "".join(names) + (prompt.text or tokens)
+    pieces = []
+    for message in prompt.messages:
+        if isinstance(content := message.get("content") or "", str):
+            pieces.append(content)
+        else:
+            pieces += [part["text"] if "text" in part else next(names, "") for part in content]
+    return "\n".join(pieces)
+
+
+def _batched(groups: Iterable[list[Task]]) -> Iterator[list[Task]]:
+    """A group stays in one batch where it fits, so that one process decodes its media, once."""
+    batch: list[Task] = []
+    size = 0
+    for group in groups:
+        if batch and len(batch) + len(group) > BATCH_TASKS:
+            yield batch
+            batch, size = [], 0
+        has_media = False
+        for task in group:
+            batch.append(task)
+            size += task.num_bytes
+            has_media = has_media or (isinstance(task.prompt, Prompt) and bool(task.prompt.media))
+            if len(batch) >= BATCH_TASKS or size >= BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch and has_media:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,141 @@
+"""The output's columns: which there are, their types, and results turned into them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from omni_batch.config import Embedding, Job, Stage
+from omni_batch.errors import JobError, suggest
+from omni_batch.prompts import bulky_columns
+from omni_batch.sinks.structured import answer_type, parse_answers
+from omni_batch.worker.messages import Widths
+
+_TOKEN = [("token_id", pa.int32()), ("token", pa.string()), ("logprob", pa.float32()), ("rank", pa.int32())]
+_LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]))
+_OPTIONAL = {
+    "prompt_token_ids": pa.list_(pa.int32()),
+    "output_token_ids": pa.list_(pa.int32()),
+    "logprobs": _LOGPROBS,
+    "prompt_logprobs": _LOGPROBS,
+    "rendered_prompt": pa.string(),
+}
+
+
+def included(job: Job, stage: Stage) -> frozenset[str]:
+    """The optional columns of a stage. Asking vLLM for logprobs is asking to see them."""
+    if stage.task != "generate":
+        return frozenset(job.output.include) & {"prompt_token_ids", "rendered_prompt"}
+    asked = [name for name in ("logprobs", "prompt_logprobs") if stage.sampling.get(name) is not None]
+    return frozenset([*job.output.include, *asked])
+
+
+def kept_columns(job: Job, source: pa.Schema) -> list[str]:
+    keep = job.output.keep
+    if keep == "all":
+        return source.names
+    if keep is None:
+        bulky = set().union(*(bulky_columns(source, stage.prompt) for stage in job.stages))
+        return [name for name in source.names if name not in bulky]
+    for name in keep:
+        if name not in source.names:
+            raise JobError(
+                f"output.keep: the source has no column {name!r}.{suggest(name, source.names)} "
+                f"Its columns are {', '.join(source.names)}."
+            )
+    return list(dict.fromkeys(keep))
+
+
+def identity_fields(job: Job) -> list[pa.Field]:
+    types = {"source_file": pa.string(), "source_row": pa.int64(), "sample": pa.int32()}
+    return [pa.field(job.output.prefix + name, kind) for name, kind in types.items()]
+
+
+def stage_fields(job: Job, stage: Stage, widths: Widths) -> list[pa.Field]:
+    return [pa.field(job.prefix(stage) + name, kind) for name, kind in _stage_types(job, stage, widths)]
+
+
+def output_schema(job: Job, source: pa.Schema, added: Sequence[pa.Field]) -> pa.Schema:
+    """`added` are the fields of every stage."""
+    kept = kept_columns(job, source)
+    added = [*identity_fields(job), *added]
+    names = [field.name for field in added]
+    for name in names:
+        if name in kept:
+            raise JobError(
+                f"the input has a column {name!r}, and the run adds one of that name. "
+                "Set output.prefix (such as output.prefix=new_), or leave it out of output.keep."
+            )
+        if names.count(name) > 1:
+            raise JobError(f"embeddings: the name {name!r} is taken by another output column.")
+    return pa.schema([*map(source.field, kept), *added], _features_of(source, kept))
+
+
+def result_columns(
+    job: Job, stage: Stage, widths: Widths, samples: list[dict[str, Any]]
+) -> dict[str, pa.Array]:
+    """A key that a sample lacks, as most are on a failed row, becomes null."""
+    columns = {}
+    for name, kind in _stage_types(job, stage, widths):
+        if name == "parsed":
+            array = parse_answers([sample.get("generation") for sample in samples], kind)
+        elif name in stage.embeddings or pa.types.is_fixed_size_list(kind):
+            array = _vectors([sample.get(name) for sample in samples], kind)
+        else:
+            array = pa.array([sample.get(name) for sample in samples], kind)
+        columns[job.prefix(stage) + name] = array
+    return columns
+
+
+def _stage_types(job: Job, stage: Stage, widths: Widths) -> list[tuple[str, pa.DataType]]:
+    vector = pa.list_(pa.float32(), widths.pooled)
+    types = {
+        "generate": [("generation", pa.string()), ("finish_reason", pa.string())],
+        "embed": [("embedding", vector)],
+        "classify": [("label", pa.string()), ("probabilities", vector)],
+        "score": [("score", pa.float32())],
+    }[stage.task]
+    if stage.task == "generate" and stage.engine.get("reasoning_parser"):
+        types.append(("reasoning", pa.string()))
+    if (parsed := answer_type(stage.sampling)) is not None:
+        types.append(("parsed", parsed))
+    types += [("num_prompt_tokens", pa.int32()), ("num_output_tokens", pa.int32())]
+    if stage.prompt.truncate:
+        types.append(("truncated", pa.bool_()))
+    types += [("error", pa.string()), ("error_stage", pa.string()), ("request_hash", pa.string())]
+    types += [(name, kind) for name, kind in _OPTIONAL.items() if name in included(job, stage)]
+    return types + [(name, _embedding_type(each, widths)) for name, each in stage.embeddings.items()]
+
+
+def _embedding_type(embedding: Embedding, widths: Widths) -> pa.DataType:
+    kind = pa.list_(pa.type_for_alias(embedding.dtype), getattr(widths, embedding.of))
+    if embedding.pool == "none":
+        kind = pa.list_(kind)
+    return pa.list_(kind) if embedding.of == "encoder" else kind
+
+
+def _vectors(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """NumPy arrays, lists of them or None, as Arrow lists whose numbers are never Python objects."""
+    if isinstance(values, np.ndarray):
+        return pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1), kind.value_type), type=kind)
+    missing = pa.array([value is None for value in values], pa.bool_())
+    if pa.types.is_fixed_size_list(kind):
+        blank = np.zeros(kind.list_size, kind.value_type.to_pandas_dtype())
+        numbers = np.concatenate([blank[:0], *(blank if value is None else value for value in values)])
+        return pa.FixedSizeListArray.from_arrays(pa.array(numbers, kind.value_type), type=kind, mask=missing)
+    lists = [() if value is None else value for value in values]
+    offsets = pa.array(np.cumsum([0, *map(len, lists)]), pa.int32())
+    matrices = [each for each in lists if isinstance(each, np.ndarray)]
+    items = np.concatenate(matrices) if matrices else [item for each in lists for item in each]
+    return pa.ListArray.from_arrays(offsets, _vectors(items, kind.value_type), type=kind, mask=missing)
+
+
+def _features_of(source: pa.Schema, kept: list[str]) -> dict[str, str] | None:
+    """The `datasets` features of the kept columns. Other metadata, such as pandas', describes the input."""
+    stored = json.loads((source.metadata or {}).get(b"huggingface", "{}"))
+    features = {
+        name: each for name, each in stored.get("info", {}).get("features", {}).items() if name in kept
+    }
+    return {"huggingface": json.dumps({"info": {"features": features}})} if features else None

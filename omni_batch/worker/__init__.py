@@ -1,0 +1,1 @@
+"""The worker: one engine and its render processes, started and watched by the runner."""

@@ -1,0 +1,36 @@
+"""What must be settled before the worker's interpreter starts."""
+
+import getpass
+import os
+import sys
+import tempfile
+
+from omni_batch.hardware import engine_runs_on_cpu, granted_cores
+
+# glibc gives each large block back to the kernel when it is freed, so every image and every activation
+# pays for its page faults again. Keep the blocks, on huge pages.
+ALLOCATOR = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824"
+
+
+def render_processes() -> int:
+    cores = granted_cores()
+    if engine_runs_on_cpu():
+        return min(cores, 4)
+    # The runner, the worker and vLLM's engine core each keep about one core busy.
+    return min(max(cores - 3, 2), 32)
+
+
+def worker_environment(scratch: str) -> dict[str, str]:
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "GLIBC_TUNABLES": ALLOCATOR,
+        # Where torch keeps compiled kernels between runs, were TMPDIR not changed below.
+        "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}",
+    }
+    if engine_runs_on_cpu():
+        # In a process of its own, vLLM's CPU engine leaves a core idle and starts a minute later.
+        defaults |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(granted_cores())}
+    # The worker imports what the runner can, such as a logits processor beside the user's script.
+    return defaults | dict(os.environ) | {"TMPDIR": scratch, "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -1,0 +1,128 @@
+"""Inside the worker: check the job, fork the render processes, load the engine, keep it full."""
+
+import gc
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from omni_batch.errors import JobError, RowError, RunError
+from omni_batch.records import Result
+from omni_batch.signals import STOP_SIGNALS
+from omni_batch.worker.channel import Channel
+from omni_batch.worker.messages import Launch, Report, Settings
+from omni_batch.worker.window import Window
+
+if TYPE_CHECKING:
+    from omni_batch.engine.render import RowRenderer
+
+REPORT_INTERVAL_S = 0.25
+
+
+def main(load_engine: Callable[..., Any] | None = None) -> NoReturn:
+    """Arguments: a scratch folder, then descriptors of the lifeline, the control socket and render sockets."""
+    scratch, lifeline, *descriptors = sys.argv[1:]
+    # A scheduler signals every process of a job. Only the runner decides how to stop.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    control, *inboxes = (Channel(socket.socket(fileno=int(fd))) for fd in descriptors)
+    _fork(partial(_guard, int(lifeline), scratch), closing=[control, *inboxes])
+    try:
+        _serve(control, inboxes, load_engine)
+    except (JobError, RunError) as error:
+        traceback.print_exc()
+        control.send(error)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _guard(lifeline: int, scratch: str) -> None:
+    """End the whole process group once the runner is gone, however it went and whatever else is frozen."""
+    os.read(lifeline, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _fork(work: Callable[[], None], closing: list[Channel]) -> None:
+    if os.fork():
+        return
+    try:
+        for channel in closing:
+            channel.close()
+        work()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., Any] | None) -> None:
+    launch: Launch = control.receive()
+    # Importing vLLM makes millions of objects that live for good, so collecting among them is wasted time.
+    gc.disable()
+    from omni_batch.engine.checks import checked_renderer, checked_widths
+    from omni_batch.engine.engine import Engine
+    from omni_batch.engine.render import TENSOR_REDUCERS, RowRenderer
+
+    renderer = checked_renderer(launch)
+    control.send(checked_widths(renderer, launch.settings))
+    gc.freeze()
+    gc.enable()
+
+    # Forked here, after the imports but before any thread or device exists, they start at once and share
+    # this process's memory. They render while the weights load.
+    outboxes: list[Channel] = []
+    for inbox in inboxes:
+        ours, theirs = (Channel(end, TENSOR_REDUCERS) for end in socket.socketpair())
+        outboxes.append(ours)
+        others = [control, *outboxes, *(other for other in inboxes if other is not inbox)]
+        _fork(partial(_render, RowRenderer(renderer), inbox, theirs), closing=others)
+        inbox.close()
+        theirs.close()
+
+    # Twice what can run, so that the scheduler always has a request to put in a freed place.
+    window = Window(2 * renderer.config.scheduler_config.max_num_seqs, launch.window_bytes)
+    window.fill_from(outboxes, control)
+    engine = (load_engine or Engine)(launch, renderer)
+    control.send(Report([]))
+
+    while True:
+        started, waited_s = time.monotonic(), 0.0
+        while time.monotonic() - started < REPORT_INTERVAL_S:
+            if not engine.busy:
+                waited_s += window.wait(REPORT_INTERVAL_S / 5)
+            for item in window.take():
+                if isinstance(item, Settings):
+                    control.send(checked_widths(renderer, item))
+                    engine.use(item)
+                else:
+                    engine.add(item)
+            window.release(engine.step())
+            if not engine.busy:
+                break
+        results = engine.collect()
+        if results or engine.busy or waited_s:
+            control.send(Report(results, waited_s))
+
+
+def _render(renderer: "RowRenderer", inbox: Channel, engine: Channel) -> None:
+    renderer.use_one_core()
+    while True:
+        inbox.send(None)  # asks for more, only now that the engine has taken the last
+        settings, works = inbox.receive()
+        requests, failures = [], []
+        for work, outcome in zip(works, renderer.render(settings, works), strict=True):
+            if isinstance(outcome, RowError):
+                failures.append(Result(work.task_id, error=outcome))
+            else:
+                requests.append(outcome)
+        inbox.send(failures)
+        if requests:
+            engine.send(requests)

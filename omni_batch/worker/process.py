@@ -1,0 +1,184 @@
+"""The runner's end of a worker: start it, hand it work, notice that it died or hung, end it."""
+
+import os
+import queue
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from omni_batch.config import RunConfig
+from omni_batch.errors import RunError
+from omni_batch.worker.channel import Channel
+from omni_batch.worker.environment import render_processes, worker_environment
+from omni_batch.worker.messages import Launch, Report, Settings, Widths, Work
+
+
+class WorkerLost(RunError):
+    """The engine or a render process died or hung."""
+
+    def __init__(self, cause: str, rendering: Sequence[Work] | None = None) -> None:
+        super().__init__(cause)
+        self.rendering = rendering  # what a lost render process had in hand; None for the engine
+
+
+class Worker:
+    """No method blocks on the other processes, so a frozen one cannot freeze the runner."""
+
+    module = "omni_batch.worker"
+
+    def __init__(self, launch: Launch, run: RunConfig, log: Callable[[str], None]) -> None:
+        self.engine, self.settings = launch.engine, launch.settings
+        self.run, self.log = run, log
+        self.widths: Widths | None = None  # known once the worker has accepted the settings
+        self.loaded = False
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[list[Work] | None] = queue.SimpleQueue()
+        self._rendering: dict[Channel, tuple[float, list[Work]]] = {}
+        self._last_lines: deque[str] = deque(maxlen=200)
+        self._last_sign = time.monotonic()
+
+        self._scratch = tempfile.mkdtemp(prefix="omni_batch-")
+        pairs = [socket.socketpair() for _ in range(2 + (run.render_processes or render_processes()))]
+        theirs = [end.fileno() for _, end in pairs]
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-P", "-m", self.module, self._scratch, *map(str, theirs)],
+            env=worker_environment(self._scratch),
+            pass_fds=theirs,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+        for _, end in pairs:
+            end.close()
+        self._lifeline, self._control, *self._renderers = (Channel(end) for end, _ in pairs)
+        self._logging = _thread(self._copy_log)
+        _thread(self._listen, launch)
+        for channel in self._renderers:
+            _thread(self._supply, channel)
+
+    @property
+    def has_room(self) -> bool:
+        return self._outbox.qsize() < 2 * len(self._renderers)
+
+    @property
+    def is_rendering(self) -> bool:
+        return bool(self._rendering)
+
+    def use(self, settings: Settings) -> None:
+        """Go on to another stage. Nothing may be in flight."""
+        self.settings, self.widths, self._last_sign = settings, None, time.monotonic()
+        with suppress(OSError):
+            self._control.send(settings)
+
+    def wait_for_widths(self) -> Widths:
+        while self.widths is None:
+            self.poll(1, expecting=False)
+        return self.widths
+
+    def submit(self, works: list[Work]) -> None:
+        self._outbox.put(works)
+
+    def poll(self, timeout_s: float, expecting: bool) -> list[Report]:
+        """What has come in. `expecting` says that rows are in flight, so that silence is a hang."""
+        reports = []
+        with suppress(queue.Empty):
+            event = self._events.get(timeout=timeout_s)
+            while True:
+                if isinstance(event, Report):
+                    reports.append(event)
+                elif isinstance(event, Widths):
+                    self.widths = event
+                elif reports:  # hand over what was finished before the failure first
+                    self._events.put(event)
+                    return reports
+                elif isinstance(event, WorkerLost) and event.rendering is None:
+                    raise WorkerLost(self._cause_of_death())
+                else:
+                    raise event
+                event = self._events.get_nowait()
+        if any(report.results for report in reports):
+            self._last_sign = time.monotonic()
+        else:
+            # An idle engine reports too, but that is no sign of life for rows stuck on their way to it.
+            if any(not (expecting and report.waited_s) for report in reports):
+                self._last_sign = time.monotonic()
+            self._check_health(expecting)
+        return reports
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(3)
+        self._logging.join(1)
+        for channel in (self._lifeline, self._control, *self._renderers):
+            channel.close()
+            self._outbox.put(None)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _check_health(self, expecting: bool) -> None:
+        now = time.monotonic()
+        if self._process.poll() is not None and not self._logging.is_alive():
+            raise WorkerLost(self._cause_of_death())
+        for since, works in list(self._rendering.values()):
+            if now - since > self.run.stall_timeout_s:
+                raise WorkerLost(f"a render process hung for {self.run.stall_timeout_s:g} s", works)
+        limit = self.run.stall_timeout_s if self.loaded else self.run.startup_timeout_s
+        if now - self._last_sign > limit and (expecting or self.widths is None):
+            raise WorkerLost(f"the engine did nothing for {limit:g} s")
+
+    def _cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        if (status := self._process.returncode or 0) < 0:
+            return f"the engine was killed by {signal.Signals(-status).name}"
+        self.close()  # so that the log is whole
+        causes = [line for line in self._last_lines if "Error" in line or "Exception" in line]
+        return f"the engine died: {causes[-1].strip() if causes else 'no cause in its log'}"
+
+    def _copy_log(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                self._last_lines.append(line)
+                self.log(line)
+
+    def _listen(self, launch: Launch) -> None:
+        try:
+            self._control.send(launch)
+            while True:
+                event = self._control.receive()
+                if isinstance(event, Report) and not self.loaded:
+                    self._last_sign, self.loaded = time.monotonic(), True
+                self._events.put(event)
+        except OSError:
+            self._events.put(WorkerLost("the engine died"))
+
+    def _supply(self, channel: Channel) -> None:
+        try:
+            while channel.receive() is None and (works := self._outbox.get()) is not None:
+                self._rendering[channel] = (time.monotonic(), works)
+                channel.send((self.settings, works))
+                self._events.put(Report(channel.receive()))
+                del self._rendering[channel]
+        except OSError:
+            time.sleep(0.5)  # a dead engine takes the render processes along, and its word should come first
+            _, works = self._rendering.get(channel, (0, []))
+            self._events.put(WorkerLost("a render process died", works))
+
+
+def _thread(target: Callable[..., None], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, daemon=True)
+    thread.start()
+    return thread

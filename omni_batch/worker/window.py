@@ -1,0 +1,77 @@
+"""The rendered requests that are in the engine or waiting for it, bounded in rows and in bytes."""
+
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from omni_batch.worker.channel import Channel
+
+
+class Window:
+    """While it is full nothing more is received, which holds back the render processes and so the reader."""
+
+    def __init__(self, max_rows: int, max_bytes: int) -> None:
+        self._max_rows, self._max_bytes = max_rows, max_bytes
+        self._sizes: dict[int, int] = {}  # by task id
+        self._bytes = 0
+        self._arrived: list[Any] = []
+        self._changed = threading.Condition()
+
+    def fill_from(self, renderers: Iterable[Channel], control: Channel) -> None:
+        for channel in renderers:
+            _forever(self._receive_requests, channel)
+        _forever(self._receive_settings, control)
+
+    def wait(self, timeout_s: float) -> float:
+        """Wait for something to take, and return how long that took."""
+        started = time.monotonic()
+        with self._changed:
+            self._changed.wait_for(lambda: self._arrived, timeout_s)
+        return time.monotonic() - started
+
+    def take(self) -> list[Any]:
+        with self._changed:
+            arrived, self._arrived = self._arrived, []
+        return arrived
+
+    def release(self, task_ids: list[int]) -> None:
+        if task_ids:
+            with self._changed:
+                self._bytes -= sum(self._sizes.pop(task_id, 0) for task_id in task_ids)
+                self._changed.notify_all()
+
+    def _receive_requests(self, channel: Channel) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: len(self._sizes) < self._max_rows and self._bytes < self._max_bytes
+            )
+        requests = channel.receive()
+        size = channel.last_bytes // len(requests)
+        with self._changed:
+            self._sizes.update((request.task_id, size) for request in requests)
+            self._bytes += size * len(requests)
+            self._arrived += requests
+            self._changed.notify_all()
+
+    def _receive_settings(self, channel: Channel) -> None:
+        settings = channel.receive()
+        with self._changed:
+            self._arrived.append(settings)
+            self._changed.notify_all()
+
+
+def _forever(receive: Callable[[Channel], None], channel: Channel) -> None:
+    def loop() -> None:
+        try:
+            while True:
+                receive(channel)
+        except ConnectionError:
+            pass  # the runner sees the same death, and knows which rows it took along
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=loop, daemon=True).start()
