@@ -1,12 +1,15 @@
 """What every format provides: a scan when the job is planned, then rows on demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import pyarrow as pa
 
 from omni_batch.sources.storage import StoredFile
+
+T = TypeVar("T")
 
 BATCH_ROWS = 8192
 BATCH_BYTES = 32 << 20
@@ -65,6 +68,20 @@ def unreadable(num_rows: int, cause: str) -> Iterator[Batch]:
     for start in range(0, num_rows, BATCH_ROWS):
         count = min(BATCH_ROWS, num_rows - start)
         yield Batch(blank(count), dict.fromkeys(range(count), cause))
+
+
+def gather(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
+    """Rows, each given with its size in bytes, in groups. As Python objects they take several times that."""
+    group: list[T] = []
+    num_bytes = 0
+    for row, size in sized:
+        group.append(row)
+        num_bytes += size
+        if len(group) == BATCH_ROWS or num_bytes >= BATCH_BYTES // 4:
+            yield group
+            group, num_bytes = [], 0
+    if group:
+        yield group
 
 
 def slices(table: pa.Table) -> Iterator[pa.Table]:

@@ -24,7 +24,15 @@ T = TypeVar("T")
 
 RETRY_DELAYS_S: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30)
 BUFFER_BYTES = 2 << 20
-CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
+CODECS = {
+    ".gz": "gzip",
+    ".tgz": "gzip",
+    ".bz2": "bz2",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".lz4": "lz4",
+    ".xz": "xz",
+}
 # What file systems call the thing that changes with the content, the most telling first.
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Digest", "mtime", "LastModified", "last_modified", "created")
 
@@ -76,14 +84,15 @@ class StoredFile:
         return _RetryingFile(self)
 
     @contextmanager
-    def stream(self, offset: int = 0) -> Iterator[IO[bytes]]:
+    def stream(self, offset: int = 0) -> Iterator["io.BufferedReader[Any]"]:
         """The content, decompressed and buffered. Only an uncompressed file has offsets."""
         with io.BufferedReader(self.open(), BUFFER_BYTES) as stored:
             stored.seek(offset)
             if self.codec is None:
                 yield stored
             elif self.codec == "xz":
-                yield lzma.LZMAFile(stored)
+                with lzma.LZMAFile(stored) as content:
+                    yield io.BufferedReader(content, BUFFER_BYTES)
             else:
                 yield io.BufferedReader(pa.CompressedInputStream(stored, self.codec), BUFFER_BYTES)
 
@@ -91,7 +100,7 @@ class StoredFile:
 def suffix_of(name: str) -> str:
     """The extension that tells a file's format: `.jsonl` for `a.JSONL.gz`."""
     stem, suffix = posixpath.splitext(name.lower())
-    return posixpath.splitext(stem)[1] if suffix in CODECS else suffix
+    return posixpath.splitext(stem)[1] if suffix in CODECS and suffix != ".tgz" else suffix
 
 
 class _RetryingFile(io.RawIOBase):

@@ -16,6 +16,7 @@ STRINGS = pa.list_(pa.string())
 SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
 NUMBERS = (pa.int64(), pa.float64())
 SPELLABLE = (*NUMBERS, pa.bool_(), pa.string())
+MAX_DEPTH = 16  # Arrow's formats refuse types nested much deeper
 
 Record = dict[str, Any] | str  # a row, or the reason why it is unreadable
 
@@ -25,7 +26,7 @@ def infer_schema(records: Sequence[Record], known: pa.Schema | None = None) -> p
     types = {field.name: field.type for field in known or ()}
     rows = [record for record in records if isinstance(record, dict)]
     for name in dict.fromkeys(chain.from_iterable(rows)):
-        found = _infer([row.get(name) for row in rows], nested=False)
+        found = _infer([row.get(name) for row in rows], depth=0)
         types[name] = merge_types(types.get(name, pa.null()), found)
     return pa.schema(types)
 
@@ -71,29 +72,33 @@ def to_batch(records: Sequence[Record], schema: pa.Schema) -> Batch:
     return Batch(pa.Table.from_arrays(columns, schema=schema), errors)
 
 
-def _infer(values: list[Any], nested: bool = True) -> pa.DataType:
+def _infer(values: list[Any], depth: int) -> pa.DataType:
     """Works a column at a time, so that Python's loops run in C."""
     kinds = dict.fromkeys(map(type, values))
     types = (
-        _type_of(kind, values if len(kinds) == 1 else [value for value in values if type(value) is kind])
+        _type_of(
+            kind, values if len(kinds) == 1 else [value for value in values if type(value) is kind], depth
+        )
         for kind in kinds
         if kind is not type(None)
     )
-    return reduce(lambda first, second: merge_types(first, second, nested), types, pa.null())
+    return reduce(lambda first, second: merge_types(first, second, depth > 0), types, pa.null())
 
 
-def _type_of(kind: type, values: list[Any]) -> pa.DataType:
+def _type_of(kind: type, values: list[Any], depth: int) -> pa.DataType:
     if kind is int and not -(2**63) <= min(values) <= max(values) < 2**63:
         return JSON
     if kind in SCALARS:
         return SCALARS[kind]
+    if depth == MAX_DEPTH:
+        return JSON
     if issubclass(kind, list | tuple):
-        return _list_of(_infer(list(chain.from_iterable(values))))
+        return _list_of(_infer(list(chain.from_iterable(values)), depth + 1))
     if issubclass(kind, dict):
         keys = values[0].keys()
         if any(value.keys() != keys for value in values) or not all(isinstance(key, str) for key in keys):
             return JSON
-        return _struct_of({key: _infer([value[key] for value in values]) for key in keys})
+        return _struct_of({key: _infer([value[key] for value in values], depth + 1) for key in keys})
     if kind.__module__ in ("datetime", "decimal"):
         return pa.array(values).type
     return JSON

@@ -1,0 +1,97 @@
+"""CSV and TSV. Every cell is text, so that `007` and `1.10` stay as written; an empty cell is null.
+
+Arrow's reader is not used: it can only drop a ragged row or fail on it, and here the row keeps its place.
+"""
+
+import csv
+import io
+import sys
+from collections.abc import Iterator
+from itertools import chain, islice, repeat
+
+import pyarrow as pa
+
+from omni_batch.sources.reader import Batch, FileReader, Scan, blank, gather
+from omni_batch.sources.storage import suffix_of
+
+DELIMITERS = ",;\t|"
+
+
+class CsvReader(FileReader):
+    declares_types = False
+    quoting: int = csv.QUOTE_MINIMAL
+
+    def scan(self, limit: int | None) -> Scan:
+        rows = self._rows()
+        names = _names(next(rows, []))
+        unnamed = [index for index, name in enumerate(names) if not name]
+        num_rows, ragged, first_ragged = 0, 0, ""
+        for cells in islice(rows, limit):
+            num_rows += 1
+            if len(cells) != len(names):
+                ragged += 1
+                first_ragged = first_ragged or f"row {num_rows} has {len(cells)}"
+            elif unnamed and any(cells[index] for index in unnamed):
+                raise ValueError(f"a column has no name in {names}. The first line must name every column.")
+        if ragged > max(1, num_rows // 2):
+            raise ValueError(
+                f"the first line names {len(names)} columns, {names}, but most rows have another number of "
+                f"cells ({first_ragged}). Start with the header, and quote cells that hold the delimiter."
+            )
+        schema = pa.schema([(name, pa.string()) for name in names if name])
+        return Scan(num_rows, schema, is_whole=num_rows != limit)
+
+    def read(self, scan: Scan, start: int, schema: pa.Schema) -> Iterator[Batch]:
+        rows = self._rows()
+        names = _names(next(rows, []))
+        wanted = {name: index for index, name in enumerate(names) if name in schema.names}
+        for group in gather((cells, sum(map(len, cells))) for cells in islice(rows, start, None)):
+            errors = {}
+            for position, cells in enumerate(group):
+                if len(cells) != len(names):
+                    errors[position] = f"the row has {len(cells)} cells, and the header {len(names)}"
+                    group[position] = [""] * len(names)
+            columns = {
+                name: pa.array([cells[index] or None for cells in group], pa.string())
+                for name, index in wanted.items()
+            }
+            yield Batch(pa.table(columns) if columns else blank(len(group)), errors)
+
+    def _rows(self) -> Iterator[list[str]]:
+        """The header, then the rows that are not empty."""
+        csv.field_size_limit(sys.maxsize)
+        with self.file.stream() as stream, io.TextIOWrapper(stream, "utf-8-sig", newline="") as text:
+            try:
+                delimiter, lines = self._delimited(text)
+                reader = csv.reader(lines, delimiter=delimiter, quoting=self.quoting, strict=True)  # type: ignore[arg-type]
+                yield from (cells for cells in reader if "".join(cells).strip())
+            except UnicodeDecodeError as error:
+                found = error.object[max(0, error.start - 20) : error.end + 20]
+                raise ValueError(f"it is not UTF-8 text, at {found!r}. Save it as UTF-8.") from None
+            except csv.Error as error:
+                raise ValueError(
+                    f"a quote is misplaced or never closed, by line {reader.line_num}. For a tab-separated "
+                    "file whose quotes are plain text, set source.format: unquoted_tsv."
+                ) from error
+
+    def _delimited(self, text: Iterator[str]) -> tuple[str, Iterator[str]]:
+        """The delimiter that splits the header most, and the file's lines."""
+        skipped, header = next(((n, line) for n, line in enumerate(text) if line.strip()), (0, ""))
+        if len(header.strip("\r\n")) == len("sep=;") and header.startswith("sep="):  # Excel's hint
+            return header[4], chain(repeat("\n", skipped + 1), text)
+        candidates = "\t" + DELIMITERS if suffix_of(self.name) == ".tsv" else DELIMITERS
+        if self.quoting == csv.QUOTE_NONE:
+            candidates = "\t"
+        delimiter = max(candidates, key=lambda mark: len(next(csv.reader([header], delimiter=mark), [])))
+        return delimiter, chain(repeat("\n", skipped), [header], text)
+
+
+class UnquotedTsvReader(CsvReader):
+    quoting = csv.QUOTE_NONE
+
+
+def _names(header: list[str]) -> list[str]:
+    names = [name.strip() for name in header]
+    if names and not names[0]:
+        names[0] = "Unnamed: 0"  # pandas' index, under the name that pandas and `datasets` give it
+    return names
