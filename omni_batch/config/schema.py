@@ -106,6 +106,10 @@ class OutputConfig(Section):
     """Text put before the name of each column that the run adds."""
     part_rows: PositiveInt | None = None
     """Input rows in a part file; by default chosen for parts of about 256 MB. Fixed by the first run."""
+    hub_repo: str | None = None
+    """Hub dataset to upload the finished output to."""
+    hub_private: bool = True
+    """Keep that dataset private."""
     storage_options: dict[str, Any] = Field(default={}, exclude=True, repr=False)
     """Options for the output's fsspec file system. Never recorded."""
 
@@ -117,6 +121,10 @@ class RunConfig(Section):
     """Compute the error rows again, and only those."""
     overwrite: bool = False
     """Delete what an earlier run wrote to the output folder, and start over."""
+    dry_run: bool = False
+    """Load no weights and write nothing: show the first prompts and estimate the job."""
+    reuse: Names = []
+    """Earlier output folders. A row whose request is unchanged is copied from them."""
     shard: str = "0/1"
     """`i/n`: do the i-th of n equal ranges of rows, counting from 0."""
     render_processes: PositiveInt | None = None
