@@ -4,8 +4,8 @@ import errno
 import os
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -39,6 +39,7 @@ class Folder:
         self._fs.dircache.use_listings_cache = False  # other runners write here too
         self._root = root.rstrip("/")
         self._reached = False
+        self._patient = True
         self.local_path = Path(root) if isinstance(self._fs, LocalFileSystem) else None
         self.url = root if self.local_path else url.rstrip("/")
         # Called before rows are committed; a lease puts its check here.
@@ -49,6 +50,14 @@ class Folder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Folder, (self.url, self._options)
+
+    @contextmanager
+    def without_retries(self) -> Iterator[None]:
+        self._patient = False
+        try:
+            yield
+        finally:
+            self._patient = True
 
     def read(self, name: str) -> bytes:
         """Raises `FileNotFoundError` if there is no such file."""
@@ -194,7 +203,7 @@ class Folder:
             except Exception as error:  # botocore's and aiohttp's errors are not OSErrors
                 if may_be_missing and isinstance(error, FileNotFoundError | NotADirectoryError):
                     raise FileNotFoundError(f"cannot {what} in {self}: no such file.") from None
-                if not self._may_pass(error) or (delay := next(delays, None)) is None:
+                if not (self._patient and self._may_pass(error)) or (delay := next(delays, None)) is None:
                     raise RunError(self._explain(what, error)) from None
                 time.sleep(delay)
             else:

@@ -1,6 +1,8 @@
 """Which of a stage's rows are committed. The runner's one way to the journal and the parts."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +16,12 @@ from omni_batch.sinks.writer import Writer
 
 __all__ = ["INDEX", "Ledger", "Progress", "Writer"]
 
+T = TypeVar("T")
+
 # Beyond these, looking at a whole cluster's work would take minutes on object storage.
 MAX_SEGMENTS_READ = 2000
-MAX_PARTS_EXAMINED = 256
+MAX_TALLIES_READ = 256
+MAX_UNSEALED_READ = 64
 
 
 class Ledger:
@@ -64,20 +69,14 @@ class Ledger:
     def failures(self) -> pa.Table:
         """`INDEX`, `error` (shortened) and `error_stage` of failed rows, from parts spread over the job."""
         store = self._store
-        pieces = [
-            piece
-            for piece in store.pieces(self._every_row)
-            if (piece.tally.progress.errors if piece.tally else piece.part or piece.segments)
-        ]
-
-        def failed(piece: Piece) -> pa.Table:
-            outcomes = store.parts.failures([piece.tally])[0] if piece.tally else store.outcomes(piece)
-            return outcomes.filter(outcomes["error"].is_valid())
-
-        # Pieces with no tally cost a read for each segment.
-        limit = MAX_PARTS_EXAMINED if all(piece.tally for piece in pieces) else MAX_PARTS_EXAMINED // 4
-        spread = pieces[:: len(pieces) // limit + 1]
-        tables = [table for piece in spread for table in store.examine(piece, failed)]
+        pieces = store.pieces(self._every_row)
+        tallies = [tally for piece in pieces if (tally := piece.tally) and tally.progress.errors]
+        in_play = [piece for piece in pieces if not piece.tally and (piece.part or piece.segments)]
+        tables = []
+        with suppress(FileNotFoundError):  # another shard has just retried those rows
+            tables += store.parts.failures(_spread(tallies, MAX_TALLIES_READ))
+        for piece in _spread(in_play, MAX_UNSEALED_READ):
+            tables += [t.filter(t["error"].is_valid()) for t in store.examine(piece, store.outcomes)]
         return pa.concat_tables([NO_OUTCOMES, *tables]).select([INDEX, "error", "error_stage"])
 
     def read(self, rows: range, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
@@ -93,3 +92,7 @@ class Ledger:
         if INDEX in schema.names:
             schema = schema.remove(schema.get_field_index(INDEX))
         self._store.parts.write(range(0), self._store.with_features(schema), [])
+
+
+def _spread(items: list[T], most: int) -> list[T]:
+    return items[:: max(1, -(-len(items) // most))]

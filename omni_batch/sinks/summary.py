@@ -29,6 +29,13 @@ def record_run(plan: Plan, rows: range, run: dict[str, Any]) -> dict[str, Any]:
     The status is `complete`, or `failed` past `run.max_error_rate`, once all rows are in parts. Until then it
     is the invocation's `stopped` or `failed`, or `incomplete` if that did its share.
     """
+    if run["status"] == "complete":
+        return _record(plan, rows, run)
+    with plan.folder.without_retries():  # a runner that is stopping must not wait out an outage
+        return _record(plan, rows, run)
+
+
+def _record(plan: Plan, rows: range, run: dict[str, Any]) -> dict[str, Any]:
     ledger = Ledger(plan, len(plan.job.stages) - 1)
     is_complete = ledger.is_complete()
     while True:

@@ -16,7 +16,7 @@ from omni_batch.errors import RunError
 from omni_batch.sinks.layout import overlap
 from omni_batch.sinks.sealing import Cancelled, Sealer
 from omni_batch.sinks.store import Piece, Store
-from omni_batch.sinks.tables import indices, within
+from omni_batch.sinks.tables import indices, within, without_views
 
 FLUSH_INTERVAL_S = 1.0
 FLUSH_BYTES = 32 << 20
@@ -148,7 +148,7 @@ class Writer:
                     self._finished.add(number)
                     del self._missing[number]
             if tables:
-                self._write(pa.concat_tables(tables))
+                self._write(without_views(pa.concat_tables(tables)))
                 with self._changed:
                     self._unwritten_bytes -= size
                     self._changed.notify_all()
