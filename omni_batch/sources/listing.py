@@ -53,7 +53,7 @@ class Place:
 
     def info(self) -> Info | None:
         try:
-            return _follow_link(retrying(self._ask_info, self.url))
+            return _follow_link(retrying(lambda: self.fs.info(self.path), self.url))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -62,16 +62,6 @@ class Place:
             return retrying(lambda: self.fs.cat_file(self.path), self.url).decode("utf-8-sig", "replace")
         except FileNotFoundError:
             return None
-
-    def _ask_info(self) -> Info:
-        try:
-            return self.fs.info(self.path)
-        except FileNotFoundError as error:
-            # fsspec reports every failure of a web server as a missing file.
-            cause = error.__cause__
-            if self.is_web and cause and getattr(cause, "status", 500) not in (401, 403, 404, 410):
-                raise ConnectionError(str(cause)) from None
-            raise
 
 
 @dataclass(frozen=True, slots=True)

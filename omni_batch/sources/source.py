@@ -139,7 +139,7 @@ def _scan_file(reader: Reader, limit: int | None) -> Scan:
     except (JobError, RunError, MemoryError):
         raise
     except Exception as error:  # from any of the parsers; storage raises only RunError
-        raise JobError(f"source.path: cannot read {reader.name}: {str(error).strip()}") from error
+        raise JobError(f"source.path: cannot read {reader.name}: {' '.join(str(error).split())}") from error
 
 
 def _read_file(reader: Reader, scan: Scan, rows: range, schema: pa.Schema) -> Iterator[Batch]:

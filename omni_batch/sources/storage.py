@@ -48,12 +48,28 @@ def retrying(action: Callable[[], T], what: str) -> T:
     while True:
         try:
             return action()
-        except (FileNotFoundError, NotADirectoryError, PermissionError, JobError):
+        except JobError:
             raise
         except Exception as error:  # each file system has exceptions of its own
+            cause = _cause(error)
+            if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403):  # from the hub
+                raise PermissionError(str(cause)) from None
+            if isinstance(cause, FileNotFoundError | NotADirectoryError | PermissionError):
+                raise cause from None
             if (delay := next(delays, None)) is None:
-                raise RunError(redact(f"cannot read {what}: {type(error).__name__}: {error}")) from None
+                raise RunError(redact(f"cannot read {what}: {type(cause).__name__}: {cause}")) from None
             time.sleep(delay)
+
+
+def _cause(error: BaseException) -> BaseException:
+    """fsspec reports every failure of a web server as a missing file; this is what happened."""
+    missing_url = isinstance(error, FileNotFoundError) and str(error).startswith(("http://", "https://"))
+    if not missing_url or error.__cause__ is None:
+        return error
+    status = getattr(error.__cause__, "status", None)
+    if status in (401, 403):
+        return PermissionError(str(error.__cause__))
+    return error if status in (404, 410) else error.__cause__
 
 
 @dataclass(frozen=True, slots=True)

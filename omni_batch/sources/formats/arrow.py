@@ -30,11 +30,12 @@ class ArrowReader(FileReader):
         if not fields:
             yield Batch(blank(scan.num_rows - start))
             return
+        names = [scan.schema.names[index] for index in fields]
         position, first_batch = scan.mark_before(start)
         with self._open() as (stored, release):
             for batch in _batches(_open_ipc(stored, fields), first_batch):
                 if position + batch.num_rows > start:
-                    for piece in _copies(batch.slice(max(0, start - position))):
+                    for piece in _copies(batch.select(names).slice(max(0, start - position))):
                         yield piece
                         release()
                 position += batch.num_rows
@@ -52,7 +53,7 @@ class ArrowReader(FileReader):
         A local file is mapped, as Arrow can read no less than a record batch, which may be the whole file.
         """
         if not self.file.is_local or self.file.size == 0:
-            with self.file.open() as stored:
+            with self.file.stream() as stored:
                 yield stored, lambda: None
             return
         with open(self.file.path, "rb") as handle:
@@ -61,10 +62,12 @@ class ArrowReader(FileReader):
 
 
 def _open_ipc(stored: Any, fields: list[int]) -> Any:
-    """A reader of these fields; of all, if the list is empty."""
+    """A reader of at least these fields; of all, if the list is empty."""
     stored.seek(0)
     is_file = stored.read(len(FILE_MAGIC)) == FILE_MAGIC
     stored.seek(0)
+    if is_file and isinstance(stored, pa.BufferReader):
+        fields = []  # to leave fields out, Arrow would copy the others from the mapped file
     options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
     return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stored, options=options)
 

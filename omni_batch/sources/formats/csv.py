@@ -5,9 +5,11 @@ Arrow's reader is not used: it can only drop a ragged row or fail on it, and her
 
 import csv
 import io
+import re
 import sys
 from collections.abc import Iterator
 from itertools import chain, islice, repeat
+from typing import Any
 
 import pyarrow as pa
 
@@ -19,7 +21,6 @@ DELIMITERS = ",;\t|"
 
 class CsvReader(FileReader):
     declares_types = False
-    quoting: int = csv.QUOTE_MINIMAL
 
     def scan(self, limit: int | None) -> Scan:
         rows = self._rows()
@@ -62,8 +63,8 @@ class CsvReader(FileReader):
         csv.field_size_limit(sys.maxsize)
         with self.file.stream() as stream, io.TextIOWrapper(stream, "utf-8-sig", newline="") as text:
             try:
-                delimiter, lines = self._delimited(text)
-                reader = csv.reader(lines, delimiter=delimiter, quoting=self.quoting, strict=True)  # type: ignore[arg-type]
+                dialect, lines = self._dialect(text)
+                reader = csv.reader(lines, strict=True, **dialect)
                 yield from (cells for cells in reader if "".join(cells).strip())
             except UnicodeDecodeError as error:
                 found = error.object[max(0, error.start - 20) : error.end + 20]
@@ -74,20 +75,21 @@ class CsvReader(FileReader):
                     "file whose quotes are plain text, set source.format: unquoted_tsv."
                 ) from error
 
-    def _delimited(self, text: Iterator[str]) -> tuple[str, Iterator[str]]:
-        """The delimiter that splits the header most, and the file's lines."""
+    def _dialect(self, text: Iterator[str]) -> tuple[dict[str, Any], Iterator[str]]:
+        """How the header is spelled, which the rows are held to, and the file's lines."""
         skipped, header = next(((n, line) for n, line in enumerate(text) if line.strip()), (0, ""))
-        if len(header.strip("\r\n")) == len("sep=;") and header.startswith("sep="):  # Excel's hint
-            return header[4], chain(repeat("\n", skipped + 1), text)
+        if hint := re.fullmatch(r"sep=(.)\r?\n?", header):  # as Excel writes it
+            return {"delimiter": hint[1]}, chain(repeat("\n", skipped + 1), text)
+        lines = chain(repeat("\n", skipped), [header], text)
         candidates = "\t" + DELIMITERS if suffix_of(self.name) == ".tsv" else DELIMITERS
-        if self.quoting == csv.QUOTE_NONE:
-            candidates = "\t"
         delimiter = max(candidates, key=lambda mark: len(next(csv.reader([header], delimiter=mark), [])))
-        return delimiter, chain(repeat("\n", skipped), [header], text)
+        is_spaced = 0 < header.count(delimiter) == header.count(delimiter + " ")
+        return {"delimiter": delimiter, "skipinitialspace": is_spaced}, lines
 
 
 class UnquotedTsvReader(CsvReader):
-    quoting = csv.QUOTE_NONE
+    def _dialect(self, text: Iterator[str]) -> tuple[dict[str, Any], Iterator[str]]:
+        return {"delimiter": "\t", "quoting": csv.QUOTE_NONE}, text
 
 
 def _names(header: list[str]) -> list[str]:

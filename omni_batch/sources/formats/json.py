@@ -31,7 +31,10 @@ class JsonReader(FileReader):
             schema = self._infer(records, schema)
             num_rows += len(records)
         if isinstance(first, str) and not schema.names:
-            raise ValueError(f"no row is a JSON object in UTF-8. The first: {first}")
+            raise ValueError(
+                f"no row is a JSON object in UTF-8 ({first}). JSON Lines has one object a line; a file that "
+                "holds one array must be named .json."
+            )
         return Scan(num_rows, schema, marks, is_whole=num_rows != limit)
 
     def read(self, scan: Scan, start: int, schema: pa.Schema) -> Iterator[Batch]:
@@ -112,7 +115,7 @@ def _as_record(value: Any) -> Record:
 
 def _values(stream: IO[bytes], prefix: str) -> Iterator[tuple[Record, int]]:
     counted = _Counted(stream)
-    for value in ijson.items(counted, prefix, use_float=True, multiple_values=True):
+    for value in ijson.items(counted, prefix, use_float=True, multiple_values=not prefix):
         size, counted.num_bytes = counted.num_bytes, 0
         yield _as_record(value), size
 

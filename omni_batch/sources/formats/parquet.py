@@ -9,6 +9,7 @@ from omni_batch.sources.reader import BATCH_BYTES, BATCH_ROWS, Batch, FileReader
 from omni_batch.sources.storage import BUFFER_BYTES
 
 PROBE_ROWS = 8
+BLOB_ROWS = 256  # bounds the batch in which large blobs first follow small ones
 
 
 class ParquetReader(FileReader):
@@ -51,8 +52,7 @@ def _read_group(parquet: pq.ParquetFile, group: int, columns: list[str], start: 
         except MemoryError:
             raise
         except (pa.ArrowException, OSError) as error:
-            # Arrow's way of saying that a nested column passed 2 GB within one batch.
-            if isinstance(error, pa.ArrowNotImplementedError | pa.ArrowCapacityError) and max_rows > 1:
+            if _is_too_large(error) and max_rows > 1:
                 max_rows = max(1, max_rows // 32)
                 continue
             yield from unreadable(num_rows - start, f"row group {group} is corrupt: {str(error).strip()}")
@@ -64,13 +64,23 @@ def _decode(
 ) -> Iterator[pa.RecordBatch]:
     """Each batch is sized from the one before: the footer's sizes hide what dictionaries expand to."""
     metadata = parquet.metadata.row_group(group)
-    stored_bytes = sum(
-        metadata.column(index).total_uncompressed_size
-        for index, path in enumerate(parquet.reader.column_paths)
-        if path[0] in columns
-    )
+    leaves = [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
+    if any(_holds_blobs(parquet.schema.column(index)) for index in leaves):
+        max_rows = min(max_rows, BLOB_ROWS)
+    stored_bytes = sum(metadata.column(index).total_uncompressed_size for index in leaves)
     max_rows = max(1, min(max_rows, BATCH_BYTES * metadata.num_rows // max(stored_bytes, 1)))
     for batch in parquet.iter_batches(min(PROBE_ROWS, max_rows), [group], columns, use_threads=False):
         fitting = BATCH_BYTES * batch.num_rows // max(batch.get_total_buffer_size(), 1)
         parquet.reader.set_batch_size(max(1, min(fitting, max_rows, 32 * batch.num_rows)))
         yield batch
+
+
+def _holds_blobs(leaf: pq.ColumnSchema) -> bool:
+    return leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
+
+
+def _is_too_large(error: Exception) -> bool:
+    """Arrow's ways of saying that a nested column passed 2 GB within one batch."""
+    return isinstance(error, pa.ArrowNotImplementedError | pa.ArrowCapacityError) or "offset overflow" in str(
+        error
+    )
