@@ -25,7 +25,7 @@ def decode_image(media: Media, limits: Limits) -> Image.Image:
 
     with _content_of(media) as content:
         if isinstance(content, Tensor):
-            image = _image_of_array(to_numpy(content), limits)
+            image = image_of_array(to_numpy(content), limits)
         else:
             # Both are global, and other libraries change them.
             Image.MAX_IMAGE_PIXELS = limits.max_pixels
@@ -52,7 +52,7 @@ def decode_audio(media: Media, rate: int | None, limits: Limits) -> tuple[np.nda
         if isinstance(content, Tensor):
             return _audio_of_array(to_numpy(content), media.rate, rate, limits)
         # Not vLLM's loader: where it falls back on PyAV, integer samples stay unscaled and interleaved.
-        with _open_container(content, limits) as container:
+        with open_container(content, limits) as container:
             if not container.streams.audio:
                 raise ValueError("it has no sound track")
             stream = container.streams.audio[0]
@@ -68,7 +68,7 @@ def decode_video(media: Media, limits: Limits, **loader_options: Any) -> tuple[n
     with _content_of(media) as content:
         if isinstance(content, Tensor):
             return _video_of_array(to_numpy(content), media.rate, loader, limits)
-        with _open_container(content, limits) as container:
+        with open_container(content, limits) as container:
             if not container.streams.video:
                 raise ValueError("it has no picture track")
             stream = container.streams.video[0]
@@ -117,7 +117,7 @@ def _check_duration(seconds: float, limits: Limits) -> None:
 
 
 @contextlib.contextmanager
-def _open_container(content: bytes, limits: Limits) -> Iterator[av.container.InputContainer]:
+def open_container(content: bytes, limits: Limits) -> Iterator[av.container.InputContainer]:
     # A playlist is a media file too, and FFmpeg would open the files and URLs that it lists.
     options = {"protocol_whitelist": "none"}
     with av.open(io.BytesIO(content), "r", container_options=options, metadata_errors="ignore") as container:
@@ -158,7 +158,7 @@ def _channels_last(pixels: np.ndarray) -> np.ndarray:
     return pixels
 
 
-def _image_of_array(pixels: np.ndarray, limits: Limits) -> Image.Image:
+def image_of_array(pixels: np.ndarray, limits: Limits) -> Image.Image:
     if pixels.ndim not in (2, 3) or not pixels.size:
         raise ValueError(f"expected an array of [height, width, channels], found {list(pixels.shape)}")
     pixels = _channels_last(np.atleast_3d(pixels))
@@ -223,6 +223,6 @@ def _video_of_array(
     _check_duration(source.duration, limits)
     target = VideoTargetMetadata(loader.num_frames, loader.kwargs.get("fps", -1), limits.max_duration_s)
     indices = VideoBackend.compute_frames_index_to_sample(source, target)
-    images = [_image_of_array(frame, limits) for frame in _to_uint8(frames[indices])]
+    images = [image_of_array(frame, limits) for frame in _to_uint8(frames[indices])]
     pixels = np.stack([np.asarray(convert_image_mode(image, "RGB")) for image in images])
     return pixels, VideoBackend.create_hf_metadata(source, indices, "array")
