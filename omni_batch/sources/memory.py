@@ -1,5 +1,6 @@
 """Data given from Python: an Arrow table, a `datasets` dataset or a list of dicts."""
 
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -110,9 +111,11 @@ def _convert(rows: Sequence[Any]) -> Batch:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's numbers as Python's, and a vector of whole numbers, such as token ids, as a list."""
+    """NumPy's numbers as Python's, a path as text, and a vector of integers (token ids) as a list."""
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if is_tensor(value) and value.ndim == 1 and str(value.dtype).endswith(("int32", "int64")):
         return value.tolist()
     return value

@@ -86,13 +86,31 @@ def gather(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
 
 def slices(table: pa.Table) -> Iterator[pa.Table]:
     """The table in pieces within the batch limits; a single row may exceed them."""
-    start = 0
-    while start < table.num_rows:
+    plain = pa.schema(map(without_views, table.schema), table.schema.metadata)
+    for start in range(0, table.num_rows, BATCH_ROWS):
         piece = table.slice(start, min(BATCH_ROWS, table.num_rows - start))
-        while piece.num_rows > 1 and _bytes_in(piece) > BATCH_BYTES:
-            piece = piece.slice(0, piece.num_rows // 2)
-        yield piece
-        start += piece.num_rows
+        yield from _halves(piece if plain == table.schema else piece.cast(plain))
+
+
+def without_views(field: pa.Field) -> pa.Field:
+    """Polars writes view types, of which a slice can be neither measured nor copied apart from the whole."""
+    kind = field.type
+    if pa.types.is_struct(kind):
+        return field.with_type(pa.struct(map(without_views, kind)))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        make = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return field.with_type(make(without_views(kind.value_field)))
+    if pa.types.is_string_view(kind):
+        return field.with_type(pa.large_string())
+    return field.with_type(pa.large_binary()) if pa.types.is_binary_view(kind) else field
+
+
+def _halves(table: pa.Table) -> Iterator[pa.Table]:
+    if table.num_rows == 1 or _bytes_in(table) <= BATCH_BYTES:
+        yield table
+    else:
+        yield from _halves(table.slice(0, table.num_rows // 2))
+        yield from _halves(table.slice(table.num_rows // 2))
 
 
 def _bytes_in(table: pa.Table) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from omni_batch.errors import JobError
+from omni_batch.sources.reader import without_views
 from omni_batch.sources.values import merge_types
 
 FEATURES_KEY = b"huggingface"
@@ -50,7 +51,7 @@ def unify(schemas: Mapping[str, pa.Schema], declared: bool) -> pa.Schema:
     fields: dict[str, pa.Field] = {}
     first_file: dict[str, str] = {}
     for file, schema in schemas.items():
-        for field in schema:
+        for field in map(without_views, schema):
             if schema.names.count(field.name) > 1:
                 raise JobError(f"source.path: {file} has two columns named {field.name!r}. Rename one.")
             known = fields.setdefault(field.name, field)

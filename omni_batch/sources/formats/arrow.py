@@ -8,7 +8,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from omni_batch.sources.reader import MARK_BYTES, Batch, FileReader, Scan, blank, slices, unreadable
+from omni_batch.sources.reader import (
+    BATCH_ROWS,
+    MARK_BYTES,
+    Batch,
+    FileReader,
+    Scan,
+    blank,
+    slices,
+    unreadable,
+    without_views,
+)
 
 FILE_MAGIC = b"ARROW1"
 
@@ -83,9 +93,13 @@ def _copies(batch: pa.RecordBatch) -> Iterator[Batch]:
     done = 0
     try:
         batch.validate()
-        for piece in slices(pa.Table.from_batches([batch])):
-            piece.validate(full=True)
-            yield Batch(pa.Table.from_batches([pa.concat_batches(piece.to_batches())]))
-            done += piece.num_rows
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            window = batch.slice(start, BATCH_ROWS)
+            if window.schema != pa.schema(map(without_views, window.schema)):
+                window.validate(full=True)  # `slices` will follow its views
+            for piece in slices(pa.Table.from_batches([window])):
+                piece.validate(full=True)
+                yield Batch(pa.Table.from_batches([pa.concat_batches(piece.to_batches())]))
+                done += piece.num_rows
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
         yield from unreadable(batch.num_rows - done, f"the record batch is corrupt: {error}")
