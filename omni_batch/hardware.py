@@ -6,10 +6,13 @@ from importlib import metadata
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def granted_cores() -> int:
     limits = [len(os.sched_getaffinity(0))]
+    if share := os.environ.get("OMNI_BATCH_CORES"):  # set for a replica, which has neighbours
+        limits.append(int(share))
     v1 = zip(_settings("cpu", "cpu.cfs_quota_us"), _settings("cpu", "cpu.cfs_period_us"), strict=True)
     for quota, period in [*(text.split() for text in _settings("", "cpu.max")), *v1]:
         if quota.isdigit():
@@ -34,7 +37,7 @@ def engine_runs_on_cpu() -> bool:
 def _settings(controller: str, name: str) -> list[str]:
     """A setting of this process's control group and of each above it. Version 2 has the controller ""."""
     found = []
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in _MEMBERSHIP.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
             group = Path(path.lstrip("/"))
