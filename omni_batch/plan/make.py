@@ -12,6 +12,7 @@ from omni_batch.config import Job
 from omni_batch.errors import JobError
 from omni_batch.plan.identity import Settings, changes, settings
 from omni_batch.plan.models import pin_models
+from omni_batch.plan.output import settle_output
 from omni_batch.plan.sizing import choose_part_rows
 from omni_batch.secrets import redact_urls, redact_values, redacted_job
 from omni_batch.sinks.folder import Folder
@@ -42,7 +43,7 @@ class Plan:
 
 
 def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
-    """`check` may refuse the source before anything is written or deleted."""
+    """`check` may refuse the source before anything is written or deleted. A dry run does neither."""
     folder = Folder(job.output.path, job.output.storage_options)
     # Shards start at any time and start again, so for them overwriting must not delete this same job's rows.
     start_over = job.run.overwrite and int(job.run.shard.partition("/")[2]) == 1
@@ -51,7 +52,7 @@ def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
         known = stored if stored and not start_over and stored["format_version"] == FORMAT_VERSION else {}
         source = open_source(job.source, known=known.get("source"))
         check(source)
-        pinned, commits = pin_models(job, known.get("commits", {}))
+        pinned, commits = pin_models(settle_output(job, source), known.get("commits", {}))
         current = settings(pinned, source)
         differences = changes(known["settings"], current) if known else []
         if known and not differences:
@@ -62,7 +63,7 @@ def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
         if stored:
             is_stored = _replace(folder, stored, record, job, differences)
         else:
-            is_stored = folder.create(PLAN, _encoded(record))
+            is_stored = job.run.dry_run or folder.create(PLAN, _encoded(record))
         if is_stored:
             return Plan(pinned, source, record["part_rows"], folder, record["digest"])
 
@@ -124,6 +125,8 @@ def _replace(folder: Folder, stored: Record, record: Record, job: Job, differenc
 
     try:
         protect_rows()
+        if job.run.dry_run:
+            return True
         with Lease(folder, EVERY_ROW).held():
             if read_plan(folder) != stored:
                 return False
