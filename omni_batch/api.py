@@ -3,7 +3,6 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-
 from omni_batch.config import Job
 from omni_batch.config.load import JobLike, load_job
 from omni_batch.runner.job import run_job

@@ -1,6 +1,7 @@
 """Compose a job from its file, the config groups and overrides."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from omni_batch.config.cluster import scheduled_shard
 from omni_batch.config.schema import STAGE_KEYS, Job, Stage
 from omni_batch.errors import JobError, suggest
 
@@ -30,13 +32,21 @@ def job_files() -> dict[str, Path]:
     return {file.stem: file for folder in folders for file in sorted(folder.glob("*.yaml"))}
 
 
+def load_command(arguments: Sequence[str]) -> Job:
+    """The job of a command line, which names it with `job=`."""
+    names = [argument.removeprefix("job=") for argument in arguments if argument.startswith("job=")]
+    if not names:
+        raise JobError(f"job: name the job to run, as job=NAME. The jobs are {', '.join(job_files())}.")
+    return load_job(names[-1], [argument for argument in arguments if not argument.startswith("job=")])
+
+
 def load_job(job: JobLike, arguments: Sequence[str] = (), overrides: Mapping[str, Any] | None = None) -> Job:
     """`arguments` are in Hydra's grammar. `overrides` are Python values, never parsed or interpolated."""
-    overrides = dict(overrides or {})
-    if isinstance(overrides.get("cluster"), str):
-        arguments = [*arguments, f"cluster={overrides.pop('cluster')}"]
+    # The group is merged first, yet choosing it must win over a kind that the job file names.
+    kinds = [each.removeprefix("cluster=") for each in arguments if re.fullmatch(r"cluster=\w+", each)]
+    overrides = {**({"cluster": kinds[-1]} if kinds else {}), **(overrides or {})}
     if isinstance(job, Mapping):
-        values = _merged(_compose(None, arguments), job)
+        values = _merged(_compose(None, arguments), _with_kind(job))
     else:
         values = _compose(_find(os.fspath(job)), arguments)
     for dotted, value in overrides.items():
@@ -44,8 +54,14 @@ def load_job(job: JobLike, arguments: Sequence[str] = (), overrides: Mapping[str
         nested = {last: value}
         for parent in reversed(parents):
             nested = {parent: nested}
-        values = _merged(values, nested)
-    return _validate(values)
+        values = _merged(_with_kind(values), _with_kind(nested))
+    return _validate(_with_kind(values))
+
+
+def _with_kind(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`cluster: ray` is short for `cluster: {kind: ray}`."""
+    kind = values.get("cluster")
+    return {**values, **({"cluster": {"kind": kind}} if isinstance(kind, str) else {})}
 
 
 def _find(name: str) -> Path:
@@ -106,6 +122,8 @@ def _validate(values: dict[str, Any]) -> Job:
             raise JobError(f"unknown key {key!r}.{suggest(str(key), known)}")
     if isinstance(source := values.get("source"), dict) and source.get("data") is not None:
         values["source"] = {**source, "path": None}
+    if isinstance(run := values.get("run"), dict) and re.fullmatch(r"auto(/\d+)?", str(run.get("shard"))):
+        values["run"] = {**run, "shard": scheduled_shard(run["shard"])}
     shared = {key: value for key in STAGE_KEYS if (value := values.pop(key, None)) is not None}
     stages = values.pop("stages", None)
     if stages and (misplaced := shared.keys() & {"prompt", "embeddings"}):

@@ -1,16 +1,19 @@
-"""One invocation: plan the job, hold its rows, run each stage, record the outcome."""
+"""One invocation: plan the job, have its rows computed here or by a cluster, record the outcome."""
 
-from collections.abc import Iterator
+import logging
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from omni_batch.cluster.meter import SharedMeter
+from omni_batch.cluster.spread import check_cluster, spread
 from omni_batch.config import Job
 from omni_batch.errors import JobError, RunError, Stopped
 from omni_batch.plan import Plan, make_plan
 from omni_batch.runner.inputs import check_columns
 from omni_batch.runner.log import Log
-from omni_batch.runner.progress import Meter
 from omni_batch.runner.stage import run_stage
 from omni_batch.runner.workers import Workers, workers
 from omni_batch.secrets import redactor
@@ -21,39 +24,74 @@ from omni_batch.sinks.ledger import Ledger
 from omni_batch.sinks.summary import record_run
 
 
-def run_job(job: Job) -> dict[str, Any]:
+def run_job(job: Job, meter: SharedMeter | None = None) -> dict[str, Any]:
     """Do this process's shard, and return the summary. Raises JobError, RunError or Stopped."""
-    with _redacting(job):
+    with redacting(job):
+        check_cluster(job)
         with stoppable():
-            plan = make_plan(job, partial(check_columns, job))
-        summary = run_rows(plan, job.run.rows_of(plan.source.num_rows))
-        if summary["status"] == "failed":
-            cause = summary["error_causes"][0]
-            raise RunError(
-                f"{summary['errors']:,} of {summary['rows']:,} rows failed, more than run.max_error_rate="
-                f"{job.run.max_error_rate:g} allows. The commonest cause: {cause['stage']}: {cause['message']}\n"
-                f"The output, error rows included, is in {plan.folder}."
-            )
+            plan = make_plan(_overwriting_once(job), partial(check_columns, job))
+        summary = _run_shard(plan, meter or SharedMeter())
+        if summary["status"] in ("complete", "failed"):
+            _conclude(plan, summary)
         return summary
 
 
-def run_rows(plan: Plan, rows: range) -> dict[str, Any]:
-    with workers() as pool, closing(Log(plan, rows)) as log, lease(plan, rows) as held:
-        meter = Meter(held.report)
+def run_rows(plan: Plan, rows: range, meter: SharedMeter, log: Log, stages: Iterable[int]) -> None:
+    """Hold these rows, and compute what is missing of them. Every kind of cluster ends up here."""
+    with workers() as pool, lease(plan, rows) as held:
+        meter.report = held.report
         try:
-            with stoppable(), closing(meter):
-                if not plan.source.num_rows:
-                    _write_empty(plan, pool, log)
-                for number in range(len(plan.job.stages)):
-                    run_stage(plan, number, rows, pool, meter, log.write)
-        except (RunError, Stopped) as error:
-            if isinstance(error, RunError) and log.location:
+            if not plan.source.num_rows:
+                _write_empty(plan, pool, log)
+            for number in stages:
+                run_stage(plan, number, rows, pool, meter, log.write)
+        except RunError as error:
+            if log.location:
                 error.args = (f"{error}\nThe engine's log is {log.location}",)
-            status = "stopped" if isinstance(error, Stopped) else "failed"
-            with suppress(RunError):  # the storage may be what failed
-                record_run(plan, rows, {"status": status, "message": str(error), **meter.figures()})
             raise
-        return record_run(plan, rows, {"status": "complete", **meter.figures()})
+
+
+@contextmanager
+def redacting(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except (JobError, RunError) as error:
+        error.args = (redactor(job)(str(error)),)
+        raise
+
+
+def _run_shard(plan: Plan, meter: SharedMeter) -> dict[str, Any]:
+    rows = plan.job.run.rows_of(plan.source.num_rows)
+    try:
+        with stoppable(), closing(meter):
+            if not spread(plan, rows, meter):
+                with closing(Log(plan)) as log:
+                    run_rows(plan, rows, meter, log, range(len(plan.job.stages)))
+    except (RunError, Stopped) as error:
+        status = "stopped" if isinstance(error, Stopped) else "failed"
+        with suppress(RunError):  # the storage may be what failed
+            record_run(plan, rows, {"status": status, "message": str(error), **meter.figures()})
+        raise
+    return record_run(plan, rows, {"status": "complete", **meter.figures()})
+
+
+def _conclude(plan: Plan, summary: dict[str, Any]) -> None:
+    """Every row of the job is in a part. Of several shards, the last to finish gets here."""
+    if summary["status"] == "failed":
+        cause = summary["error_causes"][0]
+        raise RunError(
+            f"{summary['errors']:,} of {summary['rows']:,} rows failed, more than run.max_error_rate="
+            f"{plan.job.run.max_error_rate:g} allows. The commonest cause: {cause['stage']}: "
+            f"{cause['message']}\nThe output, error rows included, is in {plan.folder}."
+        )
+
+
+def _overwriting_once(job: Job) -> Job:
+    """A requeue repeats the command, and must not delete what its first attempt computed."""
+    if not job.run.overwrite or os.environ.get("SLURM_RESTART_COUNT", "0") == "0":
+        return job
+    logging.getLogger(__name__).warning("run.overwrite: ignored, since Slurm has requeued this job.")
+    return job.model_copy(update={"run": job.run.model_copy(update={"overwrite": False})})
 
 
 def _write_empty(plan: Plan, pool: Workers, log: Log) -> None:
@@ -65,12 +103,3 @@ def _write_empty(plan: Plan, pool: Workers, log: Log) -> None:
     for number, stage in enumerate(job.stages):
         added += stage_fields(job, stage, pool.for_stage(job, number, 0, log.write).wait_for_widths())
     ledger.write_empty(output_schema(job, plan.source.schema, added))
-
-
-@contextmanager
-def _redacting(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except (JobError, RunError) as error:
-        error.args = (redactor(job)(str(error)),)
-        raise

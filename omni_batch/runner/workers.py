@@ -15,6 +15,8 @@ class Workers:
     """Holds at most one."""
 
     def __init__(self) -> None:
+        self.sharers = 1  # of this machine's memory
+        self.expected_rows = 0  # where more are to come than one call knows of
         self._worker: Worker | None = None
 
     def for_stage(self, job: Job, number: int, rows: int, log: Callable[[str], None]) -> Worker:
@@ -28,8 +30,9 @@ class Workers:
                 worker.use(settings)
             return worker
         self.close()
-        memory = granted_memory_bytes() // (job.cluster.replicas or 1 if job.cluster.kind == "local" else 1)
+        memory = granted_memory_bytes() // self.sharers
         window = job.run.window_mb << 20 if job.run.window_mb else memory // 4
+        rows = max(rows, self.expected_rows)
         launch = Launch(EngineSpec.shared_by(job.stages[number:]), settings, later, rows, memory, window)
         self._worker = Worker(launch, job.run, log)
         return self._worker
@@ -45,7 +48,10 @@ _kept: ContextVar[Workers | None] = ContextVar("kept", default=None)
 
 @contextmanager
 def keep_engine() -> Iterator[None]:
-    """Inside this block, consecutive calls of `run` with the same model and engine settings load it once."""
+    """Inside this block, consecutive calls of `run` with the same model and engine settings load it once.
+
+    Replicas last for one call only, so with several GPUs set `cluster.replicas` to 1.
+    """
     with workers() as kept:
         token = _kept.set(kept)
         try:

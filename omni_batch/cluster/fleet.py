@@ -1,0 +1,137 @@
+"""Replicas that pull units of work until a shard is done. They read and write the rows themselves."""
+
+import os
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from omni_batch.cluster.meter import SharedMeter
+from omni_batch.cluster.replica import Beat, Replica, ReplicaLost, Start, Unit
+from omni_batch.cluster.units import Units
+from omni_batch.errors import RunError
+from omni_batch.plan import Plan
+from omni_batch.sinks.lease import HEARTBEAT_S, Busy
+
+POLL_S = 0.05
+# Of the 10 s that a signal allows, the rest is for the summary.
+STOP_TIMEOUT_S = 7.0
+
+Launcher = Callable[[Start], Replica]
+
+
+@dataclass
+class _Seat:
+    """A replica, and what is known of it. Its successor gets a new seat."""
+
+    replica: Replica
+    losses: int = 0  # of its predecessors, since a row was last finished here
+    is_up: bool = False
+    loaded: bool = False
+    silent_s: float = 0
+    unit: range | None = None
+    rows: float = 0
+    busy_s: float = 0
+
+
+class Fleet:
+    def __init__(
+        self, plan: Plan, launchers: Sequence[Launcher], rows_to_compute: int, meter: SharedMeter
+    ) -> None:
+        self._plan, self._launchers, self._meter = plan, launchers, meter
+        job = plan.job
+        # Data given from Python is in the opened source already.
+        lean = job.model_copy(update={"source": job.source.model_copy(update={"data": None})})
+        pickled = pickle.dumps(replace(plan, job=lean))
+        self._start = Start(pickled, job.run.shard, rows_to_compute // len(launchers), os.getcwd())
+        self._seats: list[_Seat] = []
+
+    def run(self, rows: range) -> None:
+        """A stage at a time, so that no replica changes models more often than the job does."""
+        try:
+            for launch in self._launchers:
+                self._seats.append(_Seat(launch(self._start)))
+            for stage in range(len(self._plan.job.stages)):
+                self._run_stage(stage, rows)
+        finally:
+            self._stop()
+
+    def _run_stage(self, stage: int, rows: range) -> None:
+        job, seats = self._plan.job, self._seats
+        units = Units(self._plan, stage, rows, len(seats))
+        self._meter.begin(job.stages[stage].name, len(rows), units.committed, job.run.retry_errors)
+        for seat in seats:
+            seat.rows = seat.busy_s = 0
+        ticked = time.monotonic()
+        while units or any(seat.unit for seat in seats):
+            time.sleep(POLL_S)
+            # A pause of this process is no fault of the replicas.
+            elapsed_s, ticked = min(time.monotonic() - ticked, 1), time.monotonic()
+            for index, seat in enumerate(seats):
+                try:
+                    self._follow(seat, units, elapsed_s)
+                except ReplicaLost as lost:
+                    self._replace(index, units, f"replica {index} {lost}")
+                    continue
+                if seat.is_up and seat.unit is None:
+                    seat.unit = units.take(seat.rows / max(seat.busy_s, 1))
+                    if seat.unit:
+                        seat.replica.send(Unit(stage, seat.unit))
+            if all(not seat.is_up and seat.silent_s > job.run.startup_timeout_s for seat in seats):
+                raise RunError(
+                    f"no replica came up in run.startup_timeout_s={job.run.startup_timeout_s:g} s."
+                )
+            self._meter.show(any(seat.loaded for seat in seats))
+
+    def _follow(self, seat: _Seat, units: Units, elapsed_s: float) -> None:
+        seat.silent_s += elapsed_s
+        seat.busy_s += elapsed_s if seat.unit and seat.loaded else 0
+        beats = seat.replica.beats()
+        for beat in beats:
+            self._count(seat, beat)
+        for beat in beats:
+            if beat.unit_ended and seat.unit:
+                # Whoever holds the rows may be a replica that was given up for lost, and is not.
+                if isinstance(beat.error, Busy):
+                    units.put_back(seat.unit, HEARTBEAT_S)
+                elif beat.error:
+                    raise beat.error
+                seat.unit = None
+        if seat.is_up and seat.silent_s > (limit := self._plan.job.cluster.silence_timeout_s):
+            raise ReplicaLost(f"gave no sign of life for {limit:g} s")
+
+    def _count(self, seat: _Seat, beat: Beat) -> None:
+        self._meter.add(beat.counts, len(self._seats))
+        seat.is_up, seat.loaded, seat.silent_s = True, beat.loaded, 0
+        if rows := beat.counts.get("rows"):
+            seat.rows, seat.losses = seat.rows + rows, 0
+
+    def _replace(self, index: int, units: Units, cause: str) -> None:
+        seat = self._seats[index]
+        seat.replica.kill()
+        if seat.losses >= self._plan.job.run.max_restarts:
+            raise RunError(f"{cause}. Gave up after {seat.losses + 1} tries in a row.")
+        if seat.unit:
+            units.put_back(seat.unit)
+        self._meter.note_restart(cause)
+        self._seats[index] = _Seat(self._launchers[index](self._start), losses=seat.losses + 1)
+
+    def _stop(self) -> None:
+        running = [seat for seat in self._seats if seat.is_up]
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        try:
+            for seat in running:
+                seat.replica.stop()
+            while (running := list(filter(self._is_still_stopping, running))) and time.monotonic() < deadline:
+                time.sleep(POLL_S)
+        finally:
+            for seat in self._seats:
+                seat.replica.kill()
+
+    def _is_still_stopping(self, seat: _Seat) -> bool:
+        with suppress(ReplicaLost):
+            for beat in seat.replica.beats():
+                self._count(seat, beat)
+            return True
+        return False

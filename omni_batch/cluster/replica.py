@@ -1,0 +1,119 @@
+"""A replica: a process with one engine, which does the units of work that it is sent."""
+
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from omni_batch.cluster.devices import Share, replica_environment
+from omni_batch.worker.channel import Channel
+
+BEAT_S = 1.0
+
+
+@dataclass(frozen=True)
+class Start:
+    """The first message to a replica."""
+
+    plan: bytes  # pickled once for all replicas
+    shard: str
+    rows: int  # about how many each replica will compute
+    folder: str  # that relative paths start from
+
+
+@dataclass(frozen=True)
+class Unit:
+    stage: int
+    rows: range
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A replica's sign of life. The first says that it is ready for a unit."""
+
+    counts: dict[str, float] = field(default_factory=dict)
+    loaded: bool = False
+    unit_ended: bool = False
+    error: Exception | None = None  # that ended the unit
+
+
+class ReplicaLost(Exception):
+    """Its process or its node is gone."""
+
+
+class Replica(Protocol):
+    """No method waits for the replica, so a frozen one cannot freeze the job."""
+
+    def send(self, unit: Unit) -> None: ...
+
+    def beats(self) -> list[Beat]:
+        """What has come in. Raises `ReplicaLost` once nothing more will."""
+
+    def stop(self) -> None:
+        """Ask it to commit its rows and end."""
+
+    def kill(self) -> None: ...
+
+
+class ReplicaProcess:
+    def __init__(self, start: Start, share: Share) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "omni_batch.cluster.serve", str(theirs.fileno())],
+                env=replica_environment(share, start.shard) | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                cwd=start.folder if os.path.isdir(start.folder) else None,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        if share.pinned:
+            os.sched_setaffinity(self._process.pid, share.pinned)
+        self._channel = Channel(ours)
+        self._beats: queue.SimpleQueue[Beat | None] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(start, share), daemon=True).start()
+
+    def send(self, unit: Unit) -> None:
+        with suppress(OSError):  # `beats` reports the loss
+            self._channel.send(unit)
+
+    def beats(self, timeout_s: float = 0) -> list[Beat]:
+        beats = []
+        with suppress(queue.Empty):
+            while beat := self._beats.get(timeout=0 if beats else timeout_s):
+                beats.append(beat)
+            self._beats.put(None)
+            if not beats:
+                raise ReplicaLost(self._cause_of_death())
+        return beats
+
+    def stop(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._channel.close()
+
+    def _cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        status = self._process.returncode or 0
+        return (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        )
+
+    def _listen(self, start: Start, share: Share) -> None:
+        try:
+            self._channel.send((start, share))
+            while True:
+                self._beats.put(self._channel.receive())
+        except OSError:
+            self._beats.put(None)

@@ -1,0 +1,54 @@
+"""Hand a shard to the kind of cluster that its job names."""
+
+from functools import partial
+from importlib.util import find_spec
+
+from omni_batch.cluster.devices import local_shares
+from omni_batch.cluster.fleet import Fleet, Launcher
+from omni_batch.cluster.meter import SharedMeter
+from omni_batch.cluster.replica import ReplicaProcess
+from omni_batch.cluster.units import rows_to_compute
+from omni_batch.config import Job
+from omni_batch.errors import JobError
+from omni_batch.plan import Plan
+from omni_batch.runner.workers import workers
+from omni_batch.sinks.lease import lease
+
+_PACKAGES = {"ray": "ray", "slurm": "submitit"}
+
+
+def check_cluster(job: Job) -> None:
+    """Refuse what cannot run, before the output folder is touched."""
+    kind = job.cluster.kind
+    if kind in _PACKAGES and find_spec(_PACKAGES[kind]) is None:
+        raise JobError(f'cluster: {kind} needs an extra. In the checkout, run: pip install ".[{kind}]"')
+    if kind == "slurm" and job.source.data is not None:
+        raise JobError("source.data: Slurm tasks cannot see it. Save it to files, and give source.path.")
+    if kind == "local" and job.cluster.replicas:
+        local_shares(job, job.cluster.replicas)
+
+
+def spread(plan: Plan, rows: range, meter: SharedMeter) -> bool:
+    """Have other processes compute the rows. False if this one is enough, as it is for a finished job."""
+    job = plan.job
+    left = max(rows_to_compute(plan, stage, rows) for stage in range(len(job.stages)))
+    shares = local_shares(job, left) if left and job.cluster.kind == "local" else []
+    if not left or (job.cluster.kind == "local" and not shares):
+        return False
+    with lease(plan, rows):  # refuses a second runner; the rows are then held by those who compute them
+        pass
+    with workers() as kept:
+        kept.close()  # its device is needed
+    if job.cluster.kind == "slurm":
+        from omni_batch.cluster.slurm import run_array
+
+        run_array(plan, rows, meter)
+    elif job.cluster.kind == "ray":
+        from omni_batch.cluster.ray import ray_launchers
+
+        with ray_launchers(job, left) as remote:
+            Fleet(plan, remote, left, meter).run(rows)
+    else:
+        local: list[Launcher] = [partial(ReplicaProcess, share=share) for share in shares]
+        Fleet(plan, local, left, meter).run(rows)
+    return True
