@@ -4,6 +4,7 @@ import json
 import platform
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -95,25 +96,30 @@ def _summary(
     }
 
 
-def _causes(failures: pa.Table | None) -> dict[str, Any]:
-    by_stage: Counter[str] = Counter()
+def error_causes(errors: Iterable[tuple[str, str, int]]) -> list[dict[str, Any]]:
+    """The commonest causes among errors given as stage, message and number of rows."""
     by_cause: Counter[tuple[str, str]] = Counter()
     examples: dict[tuple[str, str], str] = {}
+    for stage, message, count in errors:
+        cause = stage, _PARTICULARS.sub("", message)
+        by_cause[cause] += count
+        examples.setdefault(cause, message)
+    return [
+        {"stage": cause[0], "message": examples[cause], "rows": count}
+        for cause, count in by_cause.most_common(_CAUSES_SHOWN)
+    ]
+
+
+def _causes(failures: pa.Table | None) -> dict[str, Any]:
+    by_stage: Counter[str] = Counter()
+    errors = []
     if failures is not None:
         messages = failures.group_by(["error_stage", "error"], use_threads=False)
         for found in messages.aggregate([(INDEX, "count_distinct")]).to_pylist():
             stage, message, count = found["error_stage"], found["error"], found[f"{INDEX}_count_distinct"]
-            cause = stage, _PARTICULARS.sub("", message)
             by_stage[stage] += count
-            by_cause[cause] += count
-            examples.setdefault(cause, message)
-    return {
-        "errors_by_stage": dict(by_stage.most_common()),
-        "error_causes": [
-            {"stage": cause[0], "message": examples[cause], "rows": count}
-            for cause, count in by_cause.most_common(_CAUSES_SHOWN)
-        ],
-    }
+            errors.append((stage, message, count))
+    return {"errors_by_stage": dict(by_stage.most_common()), "error_causes": error_causes(errors)}
 
 
 def _versions() -> dict[str, str]:
