@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from typing import Literal
 
-ErrorStage = Literal["read", "template", "decode", "render", "validate", "engine"]
+ErrorStage = Literal["read", "template", "decode", "render", "validate", "engine", "function"]
 
 
 class JobError(Exception):

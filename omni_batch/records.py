@@ -10,6 +10,10 @@ from omni_batch.errors import RowError
 Modality = Literal["image", "audio", "video"]
 
 
+class Filtered(RowError):
+    """The user's function left the row out. It goes the way of a bad row, but is marked and is no error."""
+
+
 @dataclass(frozen=True, slots=True)
 class Rows:
     """Consecutive rows of one source file, with their media undecoded."""
@@ -48,7 +52,8 @@ class Prompt:
     """One row's request, before any model is involved.
 
     At most one of `messages`, `text`, `token_ids` and `embeds` is set; with none, the audio is transcribed.
-    In `messages`, a content part `{"type": "image" | "audio" | "video"}` stands for the next of `media`.
+    In `messages`, a content part `{"type": "image" | "audio" | "video"}` stands for the next of `media`,
+    and a content of None for an answer that is to be generated before the turns that follow it.
     """
 
     messages: list[dict[str, Any]] | None = None

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
+from omni_batch.config.function import Function
 from omni_batch.config.section import Names, Section
 
 FORMS = ("user", "user_file", "messages", "text", "token_ids", "embeds", "request")
@@ -37,6 +38,8 @@ class PromptConfig(Section):
     """File holding that template."""
     messages: str | None = None
     """Column of conversations; a final assistant turn is dropped and regenerated."""
+    regenerate: Literal["last", "all"] = "last"
+    """The assistant turns of `messages` to replace. With `all`, each sees the new ones before it."""
     text: str | None = None
     """Template of a raw prompt, with no chat template."""
     text_pair: str | None = None
@@ -73,6 +76,8 @@ class PromptConfig(Section):
     """The side to cut from an over-long prompt, which `truncated` then flags. Unset, it is an error."""
     additional_information: Names = []
     """Columns that travel with the request to the engine."""
+    function: Function | None = None
+    """Your function that filters or reshapes each row before its prompt is made."""
     per_row: PerRow = PerRow()
 
     @property
@@ -92,6 +97,8 @@ class PromptConfig(Section):
     def _no_key_is_idle(self) -> Self:
         if self.system is not None and self.system_file is not None:
             raise ValueError("give system or system_file, not both.")
+        if self.regenerate == "all" and self.messages is None:
+            raise ValueError("regenerate applies to a conversation: use it with messages.")
         is_chat = any(form is not None for form in (self.user, self.user_file, self.messages, self.request))
         for key in ("system", "system_file", "tools", "chat_template", "chat_template_kwargs"):
             if getattr(self, key) and not is_chat:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from omni_batch.config.cluster import ClusterConfig as ClusterConfig
+from omni_batch.config.function import Function
 from omni_batch.config.prompt import PromptConfig as PromptConfig
 from omni_batch.config.section import Names, Section
 
@@ -104,6 +105,10 @@ class OutputConfig(Section):
     """Further columns to write."""
     prefix: str = ""
     """Text put before the name of each column that the run adds."""
+    conversation: str | None = None
+    """Column to write the conversation of `prompt.messages` to, in its own layout, with the new answers."""
+    function: Function | None = None
+    """Your function that filters each answered row, or adds columns to it."""
     part_rows: PositiveInt | None = None
     """Input rows in a part file; by default chosen for parts of about 256 MB. Fixed by the first run."""
     hub_repo: str | None = None
@@ -174,6 +179,10 @@ class Stage(Section):
             raise ValueError(f"embeddings are captured while generating, and the task is {self.task!r}.")
         if (self.task == "score") != (self.prompt.text_pair is not None and self.prompt.text is not None):
             raise ValueError("`task: score` and prompt.text with prompt.text_pair go together.")
+        if self.prompt.regenerate == "all" and (self.task != "generate" or self.sampling.get("n", 1) != 1):
+            raise ValueError(
+                "prompt.regenerate=all needs `task: generate` and one sample a row (sampling.n)."
+            )
         return self
 
 
@@ -193,6 +202,21 @@ class Job(Section):
     def prefix(self, stage: Stage) -> str:
         """What stands before the names of this stage's columns."""
         return self.output.prefix + (f"{stage.name}_" if stage.name else "")
+
+    @property
+    def conversation_stage(self) -> Stage:
+        """The stage whose answers go into `output.conversation`."""
+        for stage in reversed(self.stages):
+            if stage.prompt.messages and stage.task == "generate":
+                return stage
+        raise ValueError("output.conversation needs answers generated for prompt.messages.")
+
+    @model_validator(mode="after")
+    def _conversation_is_at_hand(self) -> Self:
+        stage = self.conversation_stage if self.output.conversation else self.stages[-1]
+        if stage is not self.stages[-1] and stage.prompt.function:
+            raise ValueError("output.conversation: only in the last stage may prompt.function precede it.")
+        return self
 
     @model_validator(mode="after")
     def _stages_chain(self) -> Self:

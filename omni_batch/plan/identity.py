@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from omni_batch.config import Job, Stage
 from omni_batch.errors import JobError
+from omni_batch.functions import describe
 from omni_batch.plan.models import model_identity
 from omni_batch.secrets import redact_urls, redactor
 
@@ -57,7 +58,9 @@ def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
         },
         "sampling": stage.sampling,
         "embeddings": stage.embeddings,
-        "prompt": stage.prompt.model_dump(include={"chat_template", "truncate", "language", "video_frames"}),
+        "prompt": stage.prompt.model_dump(
+            include={"chat_template", "truncate", "language", "video_frames", "regenerate"}
+        ),
         "output": {"include": sorted(job.output.include)},
     }
     return dict(to_jsonable_python(identity, fallback=_stable_name))
@@ -66,7 +69,8 @@ def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
 def settings(job: Job, source: "Source") -> Settings:
     """Everything that must stay the same for a job to be resumed."""
     values: dict[str, Any] = {
-        "output": job.output.model_dump(include={"format", "keep", "include", "prefix"}),
+        "output": job.output.model_dump(include={"format", "keep", "include", "prefix", "conversation"}),
+        "output.function": describe(job.output.function, "output.function"),
         "source": job.source.model_dump(include={"format", "subset", "split", "limit", "media_root"}),
         "stages": [stage.name for stage in job.stages],
     }
@@ -109,7 +113,7 @@ def _prompt(stage: Stage) -> dict[str, Any]:
                 prompt[f"{turn}_file"] = Path(file).expanduser().read_text(encoding="utf-8")
             except (OSError, UnicodeError) as error:
                 raise JobError(f"prompt.{turn}_file: cannot read {file}: {error}.") from None
-    return prompt
+    return prompt | {"function": describe(stage.prompt.function, "prompt.function")}
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

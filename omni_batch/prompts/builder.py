@@ -1,7 +1,7 @@
 """A job's `prompt` section, checked against the source's columns and applied to its rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -9,9 +9,10 @@ import pyarrow as pa
 from omni_batch.config.prompt import PromptConfig
 from omni_batch.config.schema import Limits
 from omni_batch.errors import JobError, RowError
+from omni_batch.functions import RowFunction
 from omni_batch.media import cells, tensors
 from omni_batch.media.identity import UuidLedger
-from omni_batch.prompts.conversations import before_last_answer, read_conversation
+from omni_batch.prompts.conversations import before_last_answer, earlier_answers, read_conversation
 from omni_batch.prompts.placement import Items, place_media
 from omni_batch.prompts.requests import ARRAY_KEYS, Fields, read_request, read_token_ids
 from omni_batch.prompts.templates import Template, read_template, require_column
@@ -40,7 +41,7 @@ _PER_ROW_TYPES = {
 class PromptBuilder:
     def __init__(self, config: PromptConfig, schema: pa.Schema, limits: Limits) -> None:
         self.columns: list[str] = []
-        self._config, self._schema, self._limits = config, schema, limits
+        self._config, self._schema, self._limits = config, shaped_schema(config, schema), limits
         self._uuids = UuidLedger()
         self._form = self._reader_of_form()
         self._system = self._template("system")
@@ -59,14 +60,35 @@ class PromptBuilder:
             for key, kind in _PER_ROW_TYPES.items()
             if (name := getattr(config.per_row, key))
         }
+        self._used = [self._schema.field(name) for name in self.columns]
+        self._function = None
+        if config.function:
+            self._function = RowFunction(config.function, "prompt.function", schema, may_replace=True)
+            self.columns = [name for name in schema.names if name in {*self.columns, *self._function.reads}]
 
     def build(self, table: pa.Table) -> list[Prompt | RowError]:
-        """A prompt or an error for each row."""
-        table = table.select(self.columns)
-        columns = dict(zip(self.columns, table.columns, strict=True))
+        """A prompt or an error for each row of a table that has `columns`."""
+        return self.prompts(*self.shape(table, {}))
+
+    def shape(
+        self, table: pa.Table, refused: Mapping[int, RowError]
+    ) -> tuple[pa.Table, Mapping[int, RowError]]:
+        """The columns that the prompt uses, after `prompt.function`, and the rows that get no prompt."""
+        if self._function is None:
+            return table.select(self.columns), refused
+        arrays, more = self._function(table, self._used, refused)
+        shaped = pa.Table.from_arrays(arrays, schema=pa.schema(self._used)) if arrays else table.select([])
+        return shaped, {**more, **refused}
+
+    def prompts(self, table: pa.Table, refused: Mapping[int, RowError]) -> list[Prompt | RowError]:
+        """From what `shape` returns."""
+        columns = dict(zip(table.column_names, table.columns, strict=True))
         may_be_too_large = table.nbytes > self._limits.max_row_bytes
         prompts: list[Prompt | RowError] = []
         for index in range(table.num_rows):
+            if index in refused:
+                prompts.append(refused[index])
+                continue
             try:
                 if may_be_too_large:
                     self._check_size("the row", table.slice(index, 1).nbytes, "max_row_bytes")
@@ -109,6 +131,9 @@ class PromptBuilder:
         for media in fields.get("media", ()):
             items.setdefault(media.modality, []).append(media)
         fields["messages"], fields["media"] = place_media(messages, items)
+        if self._config.regenerate == "all":
+            for place in earlier_answers(messages):
+                fields["messages"][place] = {"role": "assistant", "content": None}
 
     def _add_row_settings(self, fields: Fields, row: Row) -> None:
         """Columns go over what a request sets."""
@@ -196,6 +221,13 @@ class PromptBuilder:
         if name not in self.columns:
             self.columns.append(name)
         return Column(self._schema, name, parse, arrays)
+
+
+def shaped_schema(config: PromptConfig, schema: pa.Schema) -> pa.Schema:
+    """The columns that a prompt can use: the rows' own, under those that its function declares."""
+    declared = config.function.fields if config.function else []
+    names = {field.name for field in declared}
+    return pa.schema([*(field for field in schema if field.name not in names), *declared], schema.metadata)
 
 
 def _read_messages(value: Any) -> Fields:

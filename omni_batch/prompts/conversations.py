@@ -46,6 +46,7 @@ _MEDIA_PARTS: dict[str, Modality] = {
 class Layout:
     name: str
     key: str  # the one that marks a turn as being in this layout
+    answer_key: str
     read: Callable[[Turn], list[Message]]
 
 
@@ -61,6 +62,21 @@ def before_last_answer(messages: list[Message]) -> list[Message]:
     if not asked:
         raise RowError("read", "the conversation has nothing before its answer.")
     return asked
+
+
+def earlier_answers(messages: list[Message]) -> list[int]:
+    """The places of the answers that can be regenerated. A tool's result needs its call, so calls stay."""
+    asked = next(
+        (place for place, message in enumerate(messages) if message["role"] == "user"), len(messages)
+    )
+    return [
+        place
+        for place, message in enumerate(messages)
+        if place > asked
+        and message["role"] == "assistant"
+        and "tool_calls" not in message
+        and isinstance(message["content"], str)
+    ]
 
 
 def turns_of(value: Any) -> list[Turn]:
@@ -111,9 +127,9 @@ def _read_pair(turn: Turn) -> list[Message]:
 
 
 LAYOUTS = (
-    Layout("role/content", "role", _read_openai),
-    Layout("from/value", "from", _read_sharegpt),
-    Layout("user/assistant", "user", _read_pair),
+    Layout("role/content", "role", "content", _read_openai),
+    Layout("from/value", "from", "value", _read_sharegpt),
+    Layout("user/assistant", "user", "assistant", _read_pair),
 )
 
 

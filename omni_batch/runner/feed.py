@@ -9,11 +9,25 @@ from functools import cache
 
 from omni_batch.errors import RowError
 from omni_batch.media.fetch import Fetcher
+from omni_batch.plan import Plan
 from omni_batch.records import Prompt
 from omni_batch.schedule import Block, Task, request_digest
 
 # Batches being fetched or ready. At 100 ms a URL, that is about 500 a second.
 DEPTH = 48
+# Every part in view gets a journal file at each commit.
+PARTS_IN_VIEW = 64
+
+
+def rows_in_view(plan: Plan) -> int:
+    return min(plan.job.run.lookahead_rows, PARTS_IN_VIEW * plan.part_rows)
+
+
+def source_fetcher(plan: Plan) -> Fetcher:
+    source, config = plan.source, plan.job.source
+    return Fetcher(
+        source.media_root, source.is_remote, config.allowed_hosts, plan.job.limits, config.storage_options
+    )
 
 
 class Feed:

@@ -9,7 +9,9 @@ from omni_batch.config import Job
 from omni_batch.errors import JobError, RowError
 from omni_batch.plan import Plan
 from omni_batch.prompts import PromptBuilder
-from omni_batch.records import Prompt, Rows
+from omni_batch.records import Filtered, Prompt, Rows
+from omni_batch.reuse import check_reuse
+from omni_batch.runner.derived import CONVERSATION, output_function
 from omni_batch.sinks.columns import identity_fields, kept_columns, output_schema, stage_fields
 from omni_batch.sinks.ledger import INDEX, Ledger
 from omni_batch.sources import Source
@@ -20,11 +22,13 @@ Inputs = tuple[pa.Table, list[Prompt | RowError]]
 
 
 def check_columns(job: Job, source: Source) -> None:
-    """Raise JobError if a prompt names a missing column, or two output columns would share a name."""
+    """Raise JobError if a prompt names a missing column, two output columns would share a name, or a
+    function or a folder to reuse is not what it should be."""
+    check_reuse(job)
     added = [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
-    output_schema(job, source.schema, added)
     for number in range(len(job.stages)):
         _builder(job, number, source.schema)
+    output_function(job, output_schema(job, source.schema, added))
 
 
 def read_inputs(plan: Plan, number: int, rows: range, pending: Iterable[np.ndarray]) -> Iterator[Inputs]:
@@ -32,31 +36,43 @@ def read_inputs(plan: Plan, number: int, rows: range, pending: Iterable[np.ndarr
     builder = _builder(job, number, schema)
     is_last = number == len(job.stages) - 1
     kept = kept_columns(job, schema) if is_last else []
-    columns = [name for name in schema.names if name in {*builder.columns, *kept}]
+    conversation = job.conversation_stage.prompt.messages if is_last and job.output.conversation else None
+    columns = [name for name in schema.names if name in {*builder.columns, *kept, conversation}]
     earlier = _earlier_fields(job, number).names
-    failure = [job.prefix(job.stages[number - 1]) + name for name in ("error_stage", "error") if number]
-    needed = [name for name in earlier if is_last or name in {*builder.columns, *failure}]
+    before = job.prefix(job.stages[number - 1]) if number else None
+    outcome = [f"{before}{name}" for name in ("error_stage", "error", "filtered")]
+    needed = [name for name in earlier if is_last or name in {*builder.columns, *outcome}]
     file_field, row_field, _ = identity_fields(job)
 
     for batch, positions in _pending_rows(plan, number, rows, pending, columns, needed):
         table = batch.table if len(positions) == len(batch.table) else _take(batch.table, positions)
-        prompts = builder.build(table)
-        if number:
-            for place, (stage, cause) in enumerate(
-                zip(*table.select(failure).to_pydict().values(), strict=True)
-            ):
-                if cause is not None:
-                    prompts[place] = RowError(stage, cause)
+        refused = _unanswered(table, [name for name in outcome if name in earlier]) if number else {}
         for place, position in enumerate(positions.tolist() if batch.errors else ()):
             if position in batch.errors:
-                prompts[place] = RowError("read", batch.errors[position])
+                refused[place] = RowError("read", batch.errors[position])
+        shaped, without_prompt = builder.shape(table, refused)
         carried = {
             INDEX: batch.first_index + positions,
             file_field.name: pa.repeat(batch.file, len(positions)),
             row_field.name: batch.first_row + positions,
             **{name: table[name] for name in ([*kept, *earlier] if is_last else ())},
         }
-        yield pa.table(carried), prompts
+        if conversation:
+            is_own = job.conversation_stage is job.stages[number]
+            carried[CONVERSATION] = (shaped if is_own else table)[conversation]
+        yield pa.table(carried), builder.prompts(shaped, without_prompt)
+
+
+def _unanswered(table: pa.Table, outcome: list[str]) -> dict[int, RowError]:
+    """The rows that the stage before failed on or filtered out."""
+    rows = zip(*table.select(outcome).to_pydict().values(), strict=True)
+    return {
+        place: Filtered("function", "filtered out by an earlier stage")
+        if cause is None
+        else RowError(stage, cause)
+        for place, (stage, cause, *filtered) in enumerate(rows)
+        if cause is not None or any(filtered)
+    }
 
 
 def _builder(job: Job, number: int, source: pa.Schema) -> PromptBuilder:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from omni_batch.records import Result
+from omni_batch.records import Filtered, Result
 
 PLAIN_LINE_INTERVAL_S = 30
 # How many points of throughput over time to keep, however long the job.
@@ -22,26 +22,28 @@ class Meter:
         self._publish = publish
         self._created = time.monotonic()
         self._counts: Counter[str] = Counter()
-        self._seconds: dict[str, float] = dict.fromkeys(("startup", "compute"), 0.0)
+        self._seconds: dict[str, float] = dict.fromkeys(("reuse", "startup", "compute"), 0.0)
         self._waited: dict[str, float] = dict.fromkeys(("read", "render", "write"), 0.0)
         self._write_delay_s = 0.0
         self._timeline: list[tuple[float, int, int]] = []
         self._timeline_step_s = 1.0
         self._bar: tqdm | None = None
 
-    def begin(self, name: str, total: int, committed: Any, retrying: bool) -> None:
+    def begin(self, name: str, total: int, committed: Any, retrying: bool, reusing: bool = False) -> None:
         """`committed` is the ledger's progress over the rows of the stage that now begins."""
         self.close()
         self._name, self._total = name, total
         self.successes = committed.rows - committed.errors
         self._errors = 0 if retrying else committed.errors
+        self._filtered = 0
         self._at_start = (self._done, self._counts["tokens"], self._seconds["compute"])
         self._ticked = self._shown = self._printed = time.monotonic()
+        phase = "reuse" if reusing else "startup"
         if sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm(total=total, initial=self._done, bar_format=layout, dynamic_ncols=True)
         else:
-            self._say(self._line(loaded=False))
+            self._say(self._line(phase))
 
     @property
     def remaining(self) -> int:
@@ -49,6 +51,9 @@ class Meter:
 
     def count(self, result: Result, rows: int) -> None:
         self._counts["rows"] += rows
+        if isinstance(result.error, Filtered):
+            self._filtered += rows
+            return
         if result.error:
             self._errors += rows
             self._counts["rows_computed"] += result.error.stage == "engine"
@@ -58,6 +63,13 @@ class Meter:
         self._counts["rows_deduplicated"] += rows - 1
         for sample in result.samples:
             self._counts["tokens"] += sample["num_prompt_tokens"] + sample["num_output_tokens"]
+
+    def count_reused(self, rows: int) -> None:
+        """Copied rows are done, and have no part in the engine's rates."""
+        self.successes += rows
+        self._counts["rows_reused"] += rows
+        self._at_start = (self._done, *self._at_start[1:])
+        self._show("reuse")
 
     def note_write(self, seconds: float) -> None:
         self._write_delay_s = seconds
@@ -74,8 +86,11 @@ class Meter:
         self._say(f"{cause}; restarting the worker")
 
     def show(self, loaded: bool) -> None:
+        self._show("compute" if loaded else "startup")
+
+    def _show(self, phase: str) -> None:
         now = time.monotonic()
-        self._seconds["compute" if loaded else "startup"] += now - self._ticked
+        self._seconds[phase] += now - self._ticked
         self._ticked = now
         if now - self._shown < 0.25:
             return
@@ -87,15 +102,15 @@ class Meter:
         )
         if self._bar is not None:
             self._bar.n = self._done
-            self._bar.set_description_str(self._line(loaded))
+            self._bar.set_description_str(self._line(phase))
         elif now - self._printed > PLAIN_LINE_INTERVAL_S:
             self._printed = now
-            self._say(self._line(loaded))
+            self._say(self._line(phase))
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.n = self._done
-            self._bar.set_description_str(self._line(loaded=True))
+            self._bar.set_description_str(self._line("compute"))
             self._bar.close()
             self._bar = None
 
@@ -103,6 +118,7 @@ class Meter:
         compute = self._seconds["compute"]
         timings = {
             "total_s": round(time.monotonic() - self._created, 2),
+            "reuse_s": round(self._seconds["reuse"], 3),
             "startup_s": round(self._seconds["startup"], 2),
             "compute_s": round(compute, 3),
             "rows_per_s": round(self._counts["rows"] / compute, 3) if compute else None,
@@ -118,17 +134,17 @@ class Meter:
 
     @property
     def _done(self) -> int:
-        return self.successes + self._errors
+        return self.successes + self._errors + self._filtered
 
     def _rates(self) -> tuple[float, float]:
         rows, tokens, seconds = self._at_start
         elapsed = max(self._seconds["compute"] - seconds, 1)
         return (self._done - rows) / elapsed, (self._counts["tokens"] - tokens) / elapsed
 
-    def _line(self, loaded: bool) -> str:
+    def _line(self, phase: str) -> str:
         line = f"{self._name + ': ' if self._name else ''}{self._done:,}/{self._total:,} rows"
-        if not loaded:
-            return f"{line}, loading the model"
+        if phase != "compute":
+            return f"{line}, {'copying earlier answers' if phase == 'reuse' else 'loading the model'}"
         rows, tokens = self._rates()
         left = tqdm.format_interval(self.remaining / rows) if rows else "?"
         return f"{line}, {rows:,.2f} rows/s, {tokens:,.0f} tokens/s, {self._errors:,} errors, {left} left"

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from omni_batch.config import Job, Stage
 from omni_batch.plan import Plan
-from omni_batch.records import Result
+from omni_batch.records import Filtered, Result
+from omni_batch.runner.derived import Columns, with_derived
 from omni_batch.schedule import Task, sampling_option
-from omni_batch.sinks.columns import identity_fields, output_schema, result_columns
+from omni_batch.sinks.columns import identity_fields, output_schema, result_columns, stage_fields
 from omni_batch.sinks.ledger import INDEX
 from omni_batch.worker.messages import Widths
 
@@ -33,7 +35,8 @@ def results_table(plan: Plan, number: int, widths: Widths, finished: list[tuple[
     for task, result in finished:
         by_batch.setdefault(id(task.carried), []).append((task, result))
 
-    tables, samples, sample_numbers = [], [], []
+    tables, samples = [], []
+    sample_numbers: list[int] = []
     for group in by_batch.values():
         positions = []
         for task, result in group:
@@ -44,16 +47,25 @@ def results_table(plan: Plan, number: int, widths: Widths, finished: list[tuple[
                 sample_numbers += range(len(answers))
         tables.append(group[0][0].carried.take(positions))
 
-    carried = pa.concat_tables(tables)
-    identity = identity_fields(job)
     own = result_columns(job, stage, widths, samples)
+    return output_table(plan, number, pa.concat_tables(tables), sample_numbers, own)
+
+
+def output_table(
+    plan: Plan, number: int, carried: pa.Table, samples: list[int] | np.ndarray, own: Columns
+) -> pa.Table:
+    """What is committed: for each sample, its row's carried columns, its number and the stage's `own`."""
+    job = plan.job
+    sample = identity_fields(job)[2]
     columns = {name: carried[name] for name in carried.column_names}
-    columns |= {identity[2].name: pa.array(sample_numbers, identity[2].type), **own}
+    columns |= {sample.name: pa.array(samples, sample.type), **own}
     if number < len(job.stages) - 1:
-        return pa.table({name: columns[name] for name in (INDEX, identity[2].name, *own)})
-    others = {INDEX, *plan.source.schema.names, *(field.name for field in identity)}
-    added = [name for name in columns if name not in others or name in own]
-    schema = output_schema(job, plan.source.schema, [pa.field(name, columns[name].type) for name in added])
+        return pa.table({name: columns[name] for name in (INDEX, sample.name, *own)})
+    added = [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
+    schema = output_schema(
+        job, plan.source.schema, [field.with_type(columns[field.name].type) for field in added]
+    )
+    columns = with_derived(job, schema, columns)
     schema = schema.append(pa.field(INDEX, pa.int64()))
     return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
 
@@ -65,7 +77,8 @@ def _samples(stage: Stage, task: Task, result: Result) -> list[dict[str, Any]]:
         # An error can quote its row, and JSON text can hold half of a surrogate pair.
         message = result.error.message.encode(errors="backslashreplace").decode()
         failure = {"error": message, "error_stage": result.error.stage}
-        samples = [failure] * (count if isinstance(count, int) and 0 < count <= MAX_SAMPLES else 1)
+        outcome: dict[str, Any] = {"filtered": True} if isinstance(result.error, Filtered) else failure
+        samples = [outcome] * (count if isinstance(count, int) and 0 < count <= MAX_SAMPLES else 1)
     for sample in samples:
         sample["request_hash"] = task.digest or None
     return samples

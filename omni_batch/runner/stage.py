@@ -10,24 +10,22 @@ import numpy as np
 from blake3 import blake3
 
 from omni_batch.errors import RowError, RunError
-from omni_batch.media.fetch import Fetcher
 from omni_batch.plan import Plan, result_identity
-from omni_batch.records import Prompt, Result
-from omni_batch.runner.feed import Feed
+from omni_batch.records import Filtered, Prompt, Result
+from omni_batch.runner.copying import Copier
+from omni_batch.runner.feed import Feed, rows_in_view, source_fetcher
 from omni_batch.runner.inputs import read_inputs
 from omni_batch.runner.progress import Meter
 from omni_batch.runner.recovery import Recovery
 from omni_batch.runner.results import results_table, row_identities
+from omni_batch.runner.turns import Turns
 from omni_batch.runner.workers import Workers
 from omni_batch.schedule import Task, blocks
 from omni_batch.sinks.ledger import INDEX, Ledger
-from omni_batch.worker.messages import Work
 from omni_batch.worker.process import WorkerLost
 
 POLL_S = 0.02
 WRITE_INTERVAL_S = 0.5
-# Every part in view gets a journal file at each commit.
-PARTS_IN_VIEW = 64
 # Fewer failures than this say too little about the rest of a job.
 FEWEST_HOPELESS_ROWS = 100
 
@@ -37,11 +35,18 @@ def run_stage(
 ) -> None:
     ledger, retry = Ledger(plan, number), plan.job.run.retry_errors
     with ledger.writer(rows, retry) as writer:
+        if not any(map(len, ledger.pending(rows, retry))):
+            return
+        meter.begin(
+            plan.job.stages[number].name, len(rows), ledger.progress(rows), retry, bool(plan.job.run.reuse)
+        )
+        copier = Copier(plan, number, request_salt(plan, number)) if plan.job.run.reuse else None
+        for count in copier.copy(ledger.pending(rows, retry), writer.add) if copier else ():
+            meter.count_reused(count)
         pending = filter(len, ledger.pending(rows, retry))
         if (first := next(pending, None)) is None:
             return
-        meter.begin(plan.job.stages[number].name, len(rows), ledger.progress(rows), retry)
-        loop = _Loop(plan, number, rows, workers, meter, log)
+        loop = _Loop(plan, number, rows, workers, meter, log, copier)
         feed = _feed(plan, number, rows, chain([first], pending))
         try:
             loop.run(feed, writer.add)
@@ -61,19 +66,24 @@ def request_salt(plan: Plan, number: int) -> bytes:
 
 
 def _feed(plan: Plan, number: int, rows: range, pending: Iterator[np.ndarray]) -> Feed:
-    job, source, salt = plan.job, plan.source, request_salt(plan, number)
-    in_view = min(job.run.lookahead_rows, PARTS_IN_VIEW * plan.part_rows)
+    job, salt = plan.job, request_salt(plan, number)
     inputs = read_inputs(plan, number, rows, pending)
-    fetcher = Fetcher(
-        source.media_root, source.is_remote, job.source.allowed_hosts, job.limits, job.source.storage_options
-    )
-    return Feed(blocks(inputs, job.stages[number], salt, in_view, job.run.lookahead_mb << 20), fetcher, salt)
+    in_order = blocks(inputs, job.stages[number], salt, rows_in_view(plan), job.run.lookahead_mb << 20)
+    return Feed(in_order, source_fetcher(plan), salt)
 
 
 class _Loop:
     def __init__(
-        self, plan: Plan, number: int, rows: range, workers: Workers, meter: Meter, log: Callable[[str], None]
+        self,
+        plan: Plan,
+        number: int,
+        rows: range,
+        workers: Workers,
+        meter: Meter,
+        log: Callable[[str], None],
+        copier: Copier | None,
     ) -> None:
+        self._copier, self._turns = copier, Turns(plan.job.stages[number])
         self._plan, self._number, self._workers, self._meter, self._log = plan, number, workers, meter, log
         self._start_worker = lambda: workers.for_stage(plan.job, number, meter.remaining, log)
         self._worker = self._start_worker()
@@ -138,7 +148,8 @@ class _Loop:
         for task, identity in zip(batch, row_identities(self._plan.job, batch), strict=True):
             if isinstance(task.prompt, Prompt):
                 self._in_flight[task.id] = task
-                works.append(Work(task.id, task.prompt, identity))
+                suffix = self._copier.seed_suffix(task.digest) if self._copier else ""
+                works.append(self._turns.work(task, identity + suffix))
             else:
                 self._finish([(task, Result(task.id, error=task.prompt))])
         if works:
@@ -147,7 +158,10 @@ class _Loop:
     def _collect(self) -> None:
         for report in self._worker.poll(POLL_S, expecting=bool(self._in_flight)):
             self._meter.note_wait(report.waited_s, "render" if self._worker.is_rendering else "read")
-            self._finish([(self._in_flight.pop(result.task_id), result) for result in report.results])
+            answered = [(self._in_flight.pop(result.task_id), result) for result in report.results]
+            finished, next_turns = self._turns.advance(answered)
+            self._recovery.again += next_turns
+            self._finish(finished)
             if any(result.error is None for result in report.results):
                 self._finish(self._recovery.note_success())
 
@@ -155,7 +169,7 @@ class _Loop:
         self._finished += finished
         for task, result in finished:
             self._meter.count(result, len(task.positions))
-            if result.error and not self._meter.successes:
+            if result.error and not self._meter.successes and not isinstance(result.error, Filtered):
                 indices = [task.carried[INDEX][position].as_py() for position in task.positions]
                 self._opening_causes[_cause(result.error)] += sum(index in self._opening for index in indices)
 

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from omni_batch.config import Embedding, Job, Stage
 from omni_batch.errors import JobError, suggest
-from omni_batch.prompts import bulky_columns
+from omni_batch.prompts import bulky_columns, shaped_schema
+from omni_batch.prompts.values import nested_types
 from omni_batch.sinks.structured import answer_type, parse_answers
 from omni_batch.worker.messages import Widths
 
@@ -38,7 +39,11 @@ def kept_columns(job: Job, source: pa.Schema) -> list[str]:
         return source.names
     if keep is None:
         bulky = set().union(*(bulky_columns(source, stage.prompt) for stage in job.stages))
-        return [name for name in source.names if name not in bulky]
+        is_in_place = (
+            job.output.conversation and job.output.conversation == job.conversation_stage.prompt.messages
+        )
+        replaced = job.output.conversation if is_in_place and not job.output.prefix else None
+        return [name for name in source.names if name not in bulky and name != replaced]
     for name in keep:
         if name not in source.names:
             raise JobError(
@@ -57,10 +62,15 @@ def stage_fields(job: Job, stage: Stage, widths: Widths) -> list[pa.Field]:
     return [pa.field(job.prefix(stage) + name, kind) for name, kind in _stage_types(job, stage, widths)]
 
 
+def function_fields(job: Job) -> list[pa.Field]:
+    declared = job.output.function.fields if job.output.function else []
+    return [field.with_name(job.output.prefix + field.name) for field in declared]
+
+
 def output_schema(job: Job, source: pa.Schema, added: Sequence[pa.Field]) -> pa.Schema:
     """`added` are the fields of every stage."""
     kept = kept_columns(job, source)
-    added = [*identity_fields(job), *added]
+    added = [*identity_fields(job), *added, *_conversation_fields(job, source), *function_fields(job)]
     names = [field.name for field in added]
     for name in names:
         if name in kept:
@@ -69,7 +79,10 @@ def output_schema(job: Job, source: pa.Schema, added: Sequence[pa.Field]) -> pa.
                 "Set output.prefix (such as output.prefix=new_), or leave it out of output.keep."
             )
         if names.count(name) > 1:
-            raise JobError(f"embeddings: the name {name!r} is taken by another output column.")
+            raise JobError(
+                f"two output columns are named {name!r}. Rename yours in embeddings, "
+                "output.conversation or output.function.columns."
+            )
     return pa.schema([*map(source.field, kept), *added], _features_of(source, kept))
 
 
@@ -81,12 +94,35 @@ def result_columns(
     for name, kind in _stage_types(job, stage, widths):
         if name == "parsed":
             array = parse_answers([sample.get("generation") for sample in samples], kind)
+        elif name == "filtered":
+            array = pa.array([name in sample for sample in samples], kind)
         elif name in stage.embeddings or pa.types.is_fixed_size_list(kind):
             array = _vectors([sample.get(name) for sample in samples], kind)
         else:
             array = pa.array([sample.get(name) for sample in samples], kind)
         columns[job.prefix(stage) + name] = array
     return columns
+
+
+def _conversation_fields(job: Job, source: pa.Schema) -> list[pa.Field]:
+    if not job.output.conversation:
+        return []
+    prompt = job.conversation_stage.prompt
+    schema = shaped_schema(prompt, source)
+    if prompt.messages not in schema.names:
+        raise JobError(f"output.conversation: the source has no column {prompt.messages!r} to write back.")
+    kind = schema.field(prompt.messages).type
+    for turn in filter(pa.types.is_struct, nested_types(kind)):
+        if "user" in turn.names and {"assistant", "role", "from", "messages"}.isdisjoint(turn.names):
+            raise JobError(
+                f"output.conversation: the turns of {prompt.messages!r} have no `assistant` field."
+            )
+    return [pa.field(job.output.prefix + job.output.conversation, kind)]
+
+
+def _may_filter(job: Job, stage: Stage) -> bool:
+    so_far = job.stages[: [each.name for each in job.stages].index(stage.name) + 1]
+    return any(each.prompt.function for each in so_far) or bool(job.output.function and so_far == job.stages)
 
 
 def _stage_types(job: Job, stage: Stage, widths: Widths) -> list[tuple[str, pa.DataType]]:
@@ -97,6 +133,8 @@ def _stage_types(job: Job, stage: Stage, widths: Widths) -> list[tuple[str, pa.D
         "classify": [("label", pa.string()), ("probabilities", vector)],
         "score": [("score", pa.float32())],
     }[stage.task]
+    if stage.prompt.regenerate == "all":
+        types.append(("answers", pa.list_(pa.string())))
     if stage.task == "generate" and stage.engine.get("reasoning_parser"):
         types.append(("reasoning", pa.string()))
     if (parsed := answer_type(stage.sampling)) is not None:
@@ -104,6 +142,8 @@ def _stage_types(job: Job, stage: Stage, widths: Widths) -> list[tuple[str, pa.D
     types += [("num_prompt_tokens", pa.int32()), ("num_output_tokens", pa.int32())]
     if stage.prompt.truncate:
         types.append(("truncated", pa.bool_()))
+    if _may_filter(job, stage):
+        types.append(("filtered", pa.bool_()))
     types += [("error", pa.string()), ("error_stage", pa.string()), ("request_hash", pa.string())]
     types += [(name, kind) for name, kind in _OPTIONAL.items() if name in included(job, stage)]
     return types + [(name, _embedding_type(each, widths)) for name, each in stage.embeddings.items()]
@@ -116,7 +156,7 @@ def _embedding_type(embedding: Embedding, widths: Widths) -> pa.DataType:
     return pa.list_(kind) if embedding.of == "encoder" else kind
 
 
-def _vectors(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+def _vectors(values: Sequence[Any] | np.ndarray, kind: pa.DataType) -> pa.Array:
     """NumPy arrays, lists of them or None, as Arrow lists whose numbers are never Python objects."""
     if isinstance(values, np.ndarray):
         return pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1), kind.value_type), type=kind)

@@ -1,11 +1,13 @@
 """The output folder as a set of files, each of which appears whole or not at all."""
 
 import errno
+import mmap
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -92,6 +94,17 @@ class Folder:
         """Each file is atomic and durable; the set is not."""
         if files:
             self._attempt(f"write {next(iter(files))}", lambda: self._put(files), may_be_missing=False)
+
+    def upload(self, name: str, local: str) -> None:
+        """As `write`, from a local file that need not fit in memory."""
+        if self._is_object_store:
+            put = partial(self._fs.put_file, local, self._path(name))
+            self._attempt(f"write {name}", put, may_be_missing=False)
+        elif not os.path.getsize(local):  # which cannot be mapped
+            self.write(name, b"")
+        else:
+            with open(local, "rb") as file:
+                self.write(name, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
 
     def create(self, name: str, data: bytes) -> bool:
         """Write a file unless it exists. Of several who try at once, the storage lets one succeed."""

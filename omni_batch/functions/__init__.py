@@ -1,0 +1,6 @@
+"""The user's own functions, which filter or reshape rows before the prompt and after the answer."""
+
+from omni_batch.functions.apply import RowFunction
+from omni_batch.functions.code import describe
+
+__all__ = ["RowFunction", "describe"]

@@ -1,0 +1,170 @@
+"""Before a stage's loop: commit the rows whose answers `run.reuse` holds."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pyarrow as pa
+
+from omni_batch.errors import RowError
+from omni_batch.plan import Plan
+from omni_batch.records import Media, Prompt
+from omni_batch.reuse.claims import NO_COPY, Claims
+from omni_batch.reuse.index import Index, as_keys
+from omni_batch.runner.feed import DEPTH, rows_in_view, source_fetcher
+from omni_batch.runner.inputs import read_inputs
+from omni_batch.runner.results import output_table
+from omni_batch.schedule import MAX_CARRIED_BYTES, is_deterministic, request_digest
+from omni_batch.sinks.columns import stage_fields
+from omni_batch.sinks.folder import Folder
+from omni_batch.sinks.ledger import INDEX
+from omni_batch.sinks.tables import without_views
+from omni_batch.worker.messages import Widths
+
+_NO_HASH = "0" * 32  # of a row that has no request
+_PARTS_IN_A_RUN = 64
+
+# One index serves all of a plan's stages and ranges of rows, and goes when the plan does.
+_indexes: WeakKeyDictionary[Folder, Index] = WeakKeyDictionary()
+
+
+class _Hashed(NamedTuple):
+    carried: pa.Table
+    keys: np.ndarray
+    is_sampled: np.ndarray
+
+
+class Copier:
+    def __init__(self, plan: Plan, number: int, salt: bytes) -> None:
+        self._plan, self._number, self._salt = plan, number, salt
+        if plan.folder not in _indexes:
+            _indexes[plan.folder] = Index(plan.job)
+        self._index = _indexes[plan.folder]
+        self._claims = Claims(plan, number, self._index, self._sampled_keys)
+        self._fetcher = source_fetcher(plan)
+
+    def copy(self, pending: Iterable[np.ndarray], write: Callable[[pa.Table], None]) -> Iterator[int]:
+        """Yields how many rows it has just written, often enough to show progress."""
+        tables: list[pa.Table] = []
+        entries: list[np.ndarray] = []
+        rows = size = 0
+        most_bytes = min(self._plan.job.run.lookahead_mb << 20, MAX_CARRIED_BYTES)
+        for carried, found in self._found(pending) if len(self._index) else ():
+            tables.append(carried)
+            entries.append(found)
+            rows, size = rows + len(found), size + carried.nbytes
+            if rows >= rows_in_view(self._plan) or size >= most_bytes:
+                yield from self._write(tables, entries, write)
+                tables, entries, rows, size = [], [], 0, 0
+            yield 0
+        if rows:
+            yield from self._write(tables, entries, write)
+
+    def seed_suffix(self, digest: str) -> str:
+        """A further row with a known request must not draw the very answer that an earlier row was given."""
+        is_known = self._index.slots(as_keys([digest]))[0] >= 0
+        return f":{self._plan.digest}" if is_known else ""
+
+    def _found(self, pending: Iterable[np.ndarray]) -> Iterator[tuple[pa.Table, np.ndarray]]:
+        for run in _runs(pending):
+            # The committed rows in between are hashed too, because they have claims.
+            first, stop = int(run[0][0]), int(run[-1][-1]) + 1
+            is_pending = np.zeros(stop - first, bool)
+            for indices in run:
+                is_pending[indices - first] = True
+            for carried, keys, is_sampled in self._hashed(range(first, stop)):
+                start, slots = carried[INDEX][0].as_py(), self._index.slots(keys)
+                copies = self._claims.copies(range(start, start + len(keys)), slots, is_sampled)
+                wanted = (copies != NO_COPY) & is_pending[start - first :][: len(keys)]
+                if wanted.any():
+                    yield (
+                        without_views(carried).filter(wanted),
+                        self._index.entries(slots[wanted], copies[wanted]),
+                    )
+
+    def _write(
+        self, tables: list[pa.Table], entries: list[np.ndarray], write: Callable[[pa.Table], None]
+    ) -> Iterator[int]:
+        """Each earlier part is read once for all these rows, however they were reordered."""
+        job, stage = self._plan.job, self._plan.job.stages[self._number]
+        prefix = job.prefix(stage)
+        names = [field.name.removeprefix(prefix) for field in stage_fields(job, stage, Widths())]
+        carried, found = pa.concat_tables(tables).combine_chunks(), np.concatenate(entries)
+        for number in np.unique(found["part"]).tolist():
+            part = self._index.read(number, [name for name in names if name != "filtered"])
+            places = np.flatnonzero(found["part"] == number)
+            # One answer may serve any number of rows, so a table is kept to the size of the part.
+            for some in np.array_split(places, -(-int(found["samples"][places].sum()) // len(part))):
+                counts = found["samples"][some]
+                samples = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+                answers = part.take(np.repeat(found["offset"][some], counts) + samples)
+                unfiltered = pa.repeat(False, len(samples))
+                own = {prefix + name: unfiltered if name == "filtered" else answers[name] for name in names}
+                write(
+                    output_table(
+                        self._plan, self._number, carried.take(np.repeat(some, counts)), samples, own
+                    )
+                )
+                yield len(some)
+
+    def _sampled_keys(self, rows: range) -> Iterator[np.ndarray]:
+        return (keys[is_sampled] for _, keys, is_sampled in self._hashed(rows))
+
+    def _hashed(self, rows: range) -> Iterator[_Hashed]:
+        stage, size = self._plan.job.stages[self._number], self._plan.part_rows
+        every = (np.arange(start, min(start + size, rows.stop)) for start in rows[::size])
+        for carried, prompts in read_inputs(self._plan, self._number, rows, every):
+            fetched = self._fetched(prompts)
+            hashes = [self._hash(prompt, fetched) for prompt in prompts]
+            sampled = [isinstance(each, Prompt) and not is_deterministic(stage, each) for each in prompts]
+            yield _Hashed(carried, as_keys(hashes), np.array(sampled, bool))
+
+    def _fetched(self, prompts: list[Prompt | RowError]) -> dict[Media, Media]:
+        """Each item that can be read from its path or URL, with the digest of its content and no content."""
+
+        def digested(media: Media) -> Media | None:
+            with suppress(RowError):  # the loop meets it again, and makes the error row
+                return replace(self._fetcher.fetch(media), content=None)
+            return None
+
+        wanted = {
+            media
+            for each in prompts
+            if isinstance(each, Prompt)
+            for media in each.media
+            if media.content is None
+        }
+        pool = ThreadPoolExecutor(DEPTH, "fetch")
+        try:
+            return {
+                media: found for media, found in zip(wanted, pool.map(digested, wanted), strict=True) if found
+            }
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _hash(self, prompt: Prompt | RowError, fetched: dict[Media, Media]) -> str:
+        if isinstance(prompt, RowError):
+            return _NO_HASH
+        try:
+            if prompt.media:
+                media = tuple(fetched[each] if each.content is None else each for each in prompt.media)
+                prompt = replace(prompt, media=media)
+            return request_digest(prompt, self._salt)[0]
+        except (KeyError, OverflowError, UnicodeError):
+            return _NO_HASH
+
+
+def _runs(pending: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    """Parts with no gap between them are joined, since some sources are slow to open in the middle."""
+    run: list[np.ndarray] = []
+    for indices in pending:
+        if run and (indices[0] != run[-1][-1] + 1 or len(run) == _PARTS_IN_A_RUN):
+            yield run
+            run = []
+        run.append(indices)
+    if run:
+        yield run

@@ -1,0 +1,80 @@
+"""`prompt.regenerate: all`: a conversation's answers, one request after another."""
+
+from dataclasses import replace
+from typing import Any
+
+from omni_batch.config import Stage
+from omni_batch.errors import RowError
+from omni_batch.records import Prompt, Result
+from omni_batch.schedule import BATCH_TASKS, Task, sampling_option
+from omni_batch.worker.messages import Work
+
+Finished = list[tuple[Task, Result]]
+
+
+class Turns:
+    """An earlier answer that is yet to be made is a message whose content is None."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._in_sequence = stage, stage.prompt.regenerate == "all"
+        self._answered: dict[int, list[dict[str, Any]]] = {}  # by task id
+
+    def work(self, task: Task, identity: str) -> Work:
+        assert isinstance(task.prompt, Prompt)
+        if not self._in_sequence:
+            return Work(task.id, task.prompt, identity)
+        turn = len(self._answered.get(task.id, ()))
+        return Work(task.id, next_request(task.prompt), f"{identity}:{turn}" if turn else identity)
+
+    def advance(self, answered: Finished) -> tuple[Finished, list[list[Task]]]:
+        """The rows that are whole or have failed, and batches of those that go on to their next turn."""
+        if not self._in_sequence:
+            return answered, []
+        finished, going_on = [], []
+        for task, result in answered:
+            samples = [*self._answered.pop(task.id, ()), *result.samples]
+            assert isinstance(task.prompt, Prompt)
+            if result.error:
+                finished.append((task, result))
+            elif sampling_option(self._stage, task.prompt, "n", 1) != 1:
+                error = RowError("validate", "prompt.regenerate=all gives a row one sample, so n must be 1.")
+                finished.append((task, Result(task.id, error=error)))
+            elif (place := _first_open(task.prompt)) is None:
+                finished.append((task, Result(task.id, [_merged(samples)])))
+            else:
+                prompt = _filled(task.prompt, place, samples[-1]["generation"])
+                going_on.append(Task(prompt, task.positions, task.digest, task.num_bytes, task.carried))
+                self._answered[going_on[-1].id] = samples
+        return finished, [
+            going_on[start : start + BATCH_TASKS] for start in range(0, len(going_on), BATCH_TASKS)
+        ]
+
+
+def next_request(prompt: Prompt) -> Prompt:
+    """The conversation, and its media, up to the first answer that is yet to be made."""
+    if prompt.messages is None or (place := _first_open(prompt)) is None:
+        return prompt
+    messages = prompt.messages[:place]
+    parts = [part for each in messages if isinstance(each["content"], list) for part in each["content"]]
+    return replace(prompt, messages=messages, media=prompt.media[: sum("text" not in part for part in parts)])
+
+
+def _first_open(prompt: Prompt) -> int | None:
+    return next((place for place, each in enumerate(prompt.messages or ()) if each["content"] is None), None)
+
+
+def _filled(prompt: Prompt, place: int, answer: str) -> Prompt:
+    messages = list(prompt.messages or ())
+    messages[place] = {**messages[place], "content": answer}
+    return replace(prompt, messages=messages)
+
+
+def _merged(turns: list[dict[str, Any]]) -> dict[str, Any]:
+    """The last turn's columns, with the counts and mishaps of them all."""
+    reasons = (turn["finish_reason"] for turn in turns)
+    return turns[-1] | {
+        "answers": [turn["generation"] for turn in turns],
+        "finish_reason": next((reason for reason in reasons if reason != "stop"), "stop"),
+        "truncated": any(turn.get("truncated") for turn in turns),
+        **{key: sum(turn[key] for turn in turns) for key in ("num_prompt_tokens", "num_output_tokens")},
+    }

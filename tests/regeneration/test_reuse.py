@@ -1,0 +1,183 @@
+import random
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from omni_batch import JobError
+from omni_batch.config.load import load_job
+from omni_batch.plan import make_plan
+from omni_batch.records import Result
+from omni_batch.reuse import count_reusable
+from omni_batch.reuse.claims import NO_COPY, Claims
+from omni_batch.runner.copying import Copier
+from omni_batch.runner.results import results_table
+from omni_batch.runner.stage import _feed, request_salt
+from omni_batch.runner.workers import Workers
+from omni_batch.sinks.ledger import Ledger
+from omni_batch.worker.messages import Widths
+
+SAMPLED = {"temperature": 1.5, "seed": 0}
+
+
+def questions(texts):
+    return [{"q": text} for text in texts]
+
+
+def counts(run_rows):
+    return run_rows.summary["rows_reused"], run_rows.summary["rows_computed"]
+
+
+@pytest.fixture
+def forbid_workers(monkeypatch):
+    return lambda: monkeypatch.setattr(Workers, "for_stage", lambda *_: pytest.fail("a worker was wanted"))
+
+
+def test_only_edited_rows_are_computed(run_rows, job, tmp_path):
+    job |= {"embeddings": {"vec": {"span": "all"}, "each": {"pool": "none", "dtype": "float16"}}}
+    data = [{"q": f"question {n}", "note": n} for n in range(30)]
+    old = {"path": tmp_path / "old", "prefix": "old_", "part_rows": 7, "include": ["logprobs"]}
+    before = {row["q"]: row for row in run_rows(job, data, output=old)}
+
+    edited = [{"q": row["q"], "note": -row["note"]} for row in data[3:]] + questions(["new", "question 5"])
+    random.Random(0).shuffle(edited)
+    output = {"format": "arrow", "part_rows": 4, "include": ["logprobs"]}
+    after = run_rows(job, edited, output=output, run={"reuse": [str(old["path"])], "lookahead_rows": 10})
+
+    assert counts(run_rows) == (28, 1)
+    assert [(row["q"], row["note"]) for row in after] == [(row["q"], row.get("note")) for row in edited]
+    assert [row["source_row"] for row in after] == list(range(29))
+    for row in after:
+        for name in ("generation", "vec", "each", "logprobs", "request_hash") if row["q"] != "new" else ():
+            assert row[name] == before[row["q"]]["old_" + name]
+
+    planned = load_job(
+        job, overrides={"source.data": data, "output.path": "new", "run.reuse": str(old["path"])}
+    )
+    assert count_reusable(planned, 0, [row["request_hash"] for row in after]) == 28
+
+
+def test_no_worker_starts_when_every_sample_is_there(run_rows, job, tmp_path, forbid_workers):
+    job["sampling"] |= SAMPLED | {"n": 3}
+    data = questions("abab")
+    before = run_rows(job, data, output={"path": tmp_path / "old", "format": "arrow"})
+    forbid_workers()
+    assert run_rows(job, data, run={"reuse": str(tmp_path / "old")}) == before
+    assert counts(run_rows) == (4, 0)
+
+
+def test_failed_rows_and_other_settings_are_not_reused(run_rows, job, tmp_path):
+    data, run = questions(["good", "x" * 600]), {"max_error_rate": 1}
+    run_rows(job, data, output={"path": tmp_path / "old"}, run=run)
+    run["reuse"] = str(tmp_path / "old")
+    assert [bool(row["error"]) for row in run_rows(job, data, run=run)] == [False, True]
+    assert counts(run_rows)[0] == 1
+    run_rows(job, data, run=run, sampling={"max_tokens": 3})
+    assert counts(run_rows)[0] == 0
+
+
+def test_repeated_sampled_prompts_stay_distinct_over_shards_and_generations(run_rows, job, tmp_path):
+    job["sampling"] |= SAMPLED
+    old, copy, new = (str(tmp_path / name) for name in ("old", "copy", "new"))
+    before = run_rows(job, questions("xxaaaa"), output={"path": old})
+    run_rows(job, questions("aaa"), output={"path": copy}, run={"reuse": old})
+
+    reused = 0
+    for shard in (2, 0, 1):  # rows 4 and 5 are computed, in the places of answers that moved to rows 2 and 3
+        run = {"reuse": [copy, old], "shard": f"{shard}/3"}
+        after = run_rows(job, questions("aaaaaa"), output={"path": new, "part_rows": 3}, run=run)
+        reused += counts(run_rows)[0]
+    answers = [row["generation"] for row in after]
+    assert reused == 4
+    assert answers[:4] == [row["generation"] for row in before[2:]]
+    assert len(set(answers)) == 6
+
+
+def test_each_stage_reuses_on_its_own(run_rows, job, tmp_path):
+    def staged(second):
+        stages = [{"name": "draft", "prompt": job["prompt"]}, {"name": "final", "prompt": {"user": second}}]
+        return {**job, "prompt": None, "stages": stages}
+
+    old = str(tmp_path / "old")
+    before = run_rows(staged("{{ draft_generation }} {{ q }}"), questions("abc"), output={"path": old})
+    after = run_rows(staged("{{ draft_generation }} {{ q }}"), questions("cbd"), run={"reuse": old})
+    assert counts(run_rows) == (4, 2)
+    assert after[0] == before[2] | {"source_row": 0}
+    run_rows(staged("{{ q }}: {{ draft_generation }}"), questions("abc"), run={"reuse": old})
+    assert counts(run_rows) == (3, 3)
+
+
+def test_media_are_known_by_content_and_not_by_path(job, tmp_path):
+    """The tiny model takes no images, so the earlier rows are committed here, hashed by the loop's feed."""
+
+    def planned(files, folder, **overrides):
+        data = [{"q": "?", "image": str(tmp_path / name)} for name in files]
+        overrides |= {"source.data": data, "prompt.images": "image", "output.path": tmp_path / folder}
+        return make_plan(load_job(job, overrides=overrides), lambda source: None)
+
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    old = planned("ab", "old")
+    feed, tasks = _feed(old, 0, range(2), iter([np.arange(2)])), []
+    while not feed.exhausted:
+        tasks += feed.get() or []
+    finished = [
+        (task, Result(task.id, [{"generation": task.prompt.media[0].content.decode()}])) for task in tasks
+    ]
+    with Ledger(old, 0).writer(range(2)) as writer:
+        writer.add(results_table(old, 0, Widths(), finished))
+
+    (tmp_path / "a").rename(tmp_path / "moved")
+    (tmp_path / "a").write_text("edited")
+    new, copied = planned(["a", "b", "moved", "missing"], "new", run={"reuse": str(tmp_path / "old")}), []
+    assert sum(Copier(new, 0, request_salt(new, 0)).copy([np.arange(4)], copied.append)) == 2
+    assert copied[0].select(["source_row", "generation"]).to_pydict() == {
+        "source_row": [1, 2],
+        "generation": ["b", "a"],
+    }
+
+
+def test_a_wrong_folder_is_refused_before_anything_is_deleted(run_rows, job, tmp_path):
+    old = tmp_path / "old"
+    run_rows(job, questions("a"), output={"path": old})
+    for wrong in (tmp_path / "missing", old / "data", old / "summary.json"):
+        with pytest.raises(JobError, match=r"run\.reuse: .* is not the output folder"):
+            run_rows(job, questions("a"), run={"reuse": str(wrong)})
+    with pytest.raises(JobError, match=r"is also output\.path"):
+        run_rows(job, questions("b"), output={"path": old}, run={"reuse": f"{old}/", "overwrite": True})
+    (part,) = (old / "data").iterdir()
+    part.write_bytes(b"damaged")
+    with pytest.raises(JobError, match=r"run\.reuse: cannot read"):
+        run_rows(job, questions("a"), run={"reuse": str(old)})
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_claims_do_not_depend_on_how_the_rows_are_split(job, tmp_path, seed):
+    chance = np.random.default_rng(seed)
+    slots, is_sampled, held = chance.integers(-1, 6, 60), chance.random(60) < 0.8, chance.integers(1, 9, 6)
+    seen, expected = Counter(), []
+    for slot, sampled in zip(slots, is_sampled, strict=True):
+        rank = seen[slot] if sampled else 0
+        seen[slot] += int(sampled)
+        expected.append(rank if slot >= 0 and rank < held[slot] else NO_COPY)
+
+    class Index(list):
+        copies = held
+
+        def slots(self, keys):
+            return keys.astype(int)
+
+    overrides = {"source.data": questions("a" * 60), "output": {"path": tmp_path / "out", "part_rows": 8}}
+    plan = make_plan(load_job(job, overrides=overrides), lambda source: None)
+
+    def sampled_keys(rows):
+        yield slots[rows][is_sampled[rows]].astype("S16")
+
+    cuts = [0, *sorted(chance.choice(range(1, 60), 9, replace=False)), 60]
+    for start, stop in pairwise(cuts):
+        if start == 0 or chance.random() < 0.5:  # another shard, or a resume
+            claims = Claims(plan, 0, Index(held), sampled_keys)
+        if chance.random() < 0.8:  # or else these rows are committed
+            rows = range(start, stop)
+            assert claims.copies(rows, slots[rows], is_sampled[rows]).tolist() == expected[start:stop]
