@@ -10,7 +10,7 @@ from functools import cache
 from omni_batch.errors import RowError
 from omni_batch.media.fetch import Fetcher
 from omni_batch.plan import Plan
-from omni_batch.records import Prompt
+from omni_batch.records import Media, Prompt
 from omni_batch.schedule import Block, Task, request_digest
 
 # Batches being fetched or ready. At 100 ms a URL, that is about 500 a second.
@@ -73,15 +73,8 @@ class Feed:
 
     def _fetch(self, batch: list[Task]) -> None:
         fetch = cache(self._fetcher.fetch)
-        for task in filter(_lacks_media, batch):
-            assert isinstance(task.prompt, Prompt)
-            try:
-                media = tuple(fetch(each) if each.content is None else each for each in task.prompt.media)
-            except RowError as error:
-                task.prompt = error
-                continue
-            task.prompt = replace(task.prompt, media=media)
-            task.digest, _ = request_digest(task.prompt, self._salt)  # now of the content, not of its place
+        for task in batch:
+            fetch_media(task, fetch, self._salt)
         self._ready.put(batch)
 
     def _reporting_failure(self, work: Callable[..., None], argument: object) -> None:
@@ -89,6 +82,20 @@ class Feed:
             work(argument)
         except BaseException as error:
             self._ready.put(error)
+
+
+def fetch_media(task: Task, fetch: Callable[[Media], Media], salt: bytes) -> None:
+    """Give the task's media their content, or else the task its error."""
+    if not _lacks_media(task):
+        return
+    assert isinstance(task.prompt, Prompt)
+    try:
+        media = tuple(fetch(each) if each.content is None else each for each in task.prompt.media)
+    except RowError as error:
+        task.prompt = error
+        return
+    task.prompt = replace(task.prompt, media=media)
+    task.digest, _ = request_digest(task.prompt, salt)  # now of the content, not of its place
 
 
 def _lacks_media(task: Task) -> bool:
