@@ -23,7 +23,16 @@ SHOWN_CHARS = 1500
 
 _ANSWERS = ("generation", "label", "score")
 _COUNTS = {"num_prompt_tokens": "Prompt tokens", "num_output_tokens": "Output tokens"}
-_COLUMNS = (*_ANSWERS, *_COUNTS, "reasoning", "finish_reason", "truncated", "error", "error_stage")
+_COLUMNS = (
+    *_ANSWERS,
+    *_COUNTS,
+    "reasoning",
+    "finish_reason",
+    "truncated",
+    "filtered",
+    "error",
+    "error_stage",
+)
 _WAITS = {"read": "Waiting for the source", "render": "Waiting for rendering", "write": "Waiting for storage"}
 
 
@@ -144,15 +153,17 @@ def _rates(timings: dict[str, Any]) -> dict[str, charts.Chart]:
 
 
 def _time_spent(timings: dict[str, Any]) -> dict[str, float]:
-    if not (compute := timings.get("compute_s")):
+    compute, copying = timings.get("compute_s", 0), timings.get("reuse_s", 0)
+    if not compute and not copying:
         return {}
     waits = {
         _WAITS.get(name, f"Waiting: {name}"): share * compute
         for name, share in timings["engine_waited"].items()
     }
     return {
+        **({"Copying reused rows": copying} if copying else {}),
         "Starting the engine": timings["startup_s"],
         "Computing": max(compute - sum(waits.values()), 0),
         **waits,
-        "Other": max(timings["total_s"] - timings["startup_s"] - compute, 0),
+        "Other": max(timings["total_s"] - timings["startup_s"] - compute - copying, 0),
     }

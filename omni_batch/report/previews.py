@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -19,6 +19,7 @@ from omni_batch.media.fetch import Fetcher
 from omni_batch.media.tensors import to_numpy
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Tensor
+from omni_batch.runner.feed import source_fetcher
 
 THUMBNAIL_PIXELS = 224
 MAX_AUDIO_BYTES = 400 << 10
@@ -38,11 +39,9 @@ class Preview:
 
 
 def previews(plan: Plan, items: Sequence[Media]) -> list[Preview]:
-    job, source = plan.job, plan.source
+    job = plan.job
     limits = job.limits.model_copy(update={k: min(v, getattr(job.limits, k)) for k, v in _LIMITS.items()})
-    fetcher = Fetcher(
-        source.media_root, source.is_remote, job.source.allowed_hosts, limits, job.source.storage_options
-    )
+    fetcher = source_fetcher(replace(plan, job=job.model_copy(update={"limits": limits})))
     return [_preview(media, limits) for media in _fetched(fetcher, items)]
 
 

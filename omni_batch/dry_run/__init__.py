@@ -1,0 +1,29 @@
+"""`run.dry_run`: the first prompts and an estimate of the job, with no weights loaded and nothing written."""
+
+from functools import partial
+from typing import Any
+
+from omni_batch.config import Job
+from omni_batch.dry_run.estimate import estimate
+from omni_batch.dry_run.rendering import render
+from omni_batch.dry_run.sample import read_sample
+from omni_batch.dry_run.wording import describe
+from omni_batch.plan import make_plan
+from omni_batch.runner.inputs import check_columns
+from omni_batch.secrets import redact_values, redactor
+
+__all__ = ["dry_run"]
+
+
+def dry_run(job: Job) -> dict[str, Any]:
+    """Print the findings for people, and return them as figures. Raises JobError as a real run would.
+
+    As in a real run, hiding credentials in what is raised is left to `run_job`.
+    """
+    job = job.model_copy(update={"run": job.run.model_copy(update={"dry_run": True})})
+    plan = make_plan(job, partial(check_columns, job))
+    sample = read_sample(plan)
+    figures = estimate(plan, sample, render(plan.job, sample))
+    figures = redact_values(figures, redactor(job))
+    print(describe(job, figures))
+    return figures

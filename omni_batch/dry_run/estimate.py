@@ -1,0 +1,134 @@
+"""From what the sample showed to figures for the whole job."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from omni_batch.dry_run.sample import FIRST_ROWS, Sample
+from omni_batch.dry_run.size import column_bytes
+from omni_batch.errors import RowError
+from omni_batch.plan import Plan
+from omni_batch.plan.make import read_plan
+from omni_batch.records import Filtered, Prompt
+from omni_batch.reuse import count_reusable
+from omni_batch.schedule import Task
+from omni_batch.sinks.columns import identity_fields
+from omni_batch.sinks.ledger import Ledger
+from omni_batch.sinks.summary import error_causes
+from omni_batch.worker.measures import Findings, Measure
+
+# How vLLM's renderer and its input processor say so.
+_OVER_LONG = re.compile(r"maximum (context|model) length")
+
+Outcome = tuple[Task, Measure | RowError]
+
+
+def estimate(plan: Plan, sample: Sample, findings: Findings) -> dict[str, Any]:
+    outcomes = _outcomes(sample, findings)
+    good = [(task, found) for task, found in outcomes if isinstance(found, Measure)]
+    refused = [(task, found) for task, found in outcomes if isinstance(found, RowError)]
+    bad = [(task, error) for task, error in refused if not isinstance(error, Filtered)]
+    filtered = sum(len(task.positions) for task in sample.tasks if isinstance(task.prompt, Filtered))
+    over_long = sum(len(task.positions) for task, error in bad if _OVER_LONG.search(error.message))
+
+    # How many of the job's rows one row stands for: of those read, and of those rendered too.
+    read = sum(len(task.positions) for task in sample.tasks)
+    measured = sum(len(task.positions) for task, _ in outcomes)
+    per_read = len(sample.rows) / max(sample.rows_read, 1)
+    per_measured = per_read * read / max(measured, 1)
+
+    def total(value: Callable[[Measure], int]) -> int:
+        return round(per_measured * sum(len(task.positions) * value(found) for task, found in good))
+
+    lengths = [found.prompt_tokens for task, found in good for _ in task.positions] or [0]
+    hashes = [task.digest for task, _ in good for _ in task.positions]
+    weighted = [(per_measured * len(task.positions), found) for task, found in good]
+    turns = float(np.mean([_turns(task) for task, _ in good for _ in task.positions] or [1]))
+    columns = column_bytes(plan.job, findings, weighted, turns)
+    samples = max((found.samples for _, found in good), default=1)
+    columns["kept columns"] = (round(per_read * samples * sample.kept_bytes),) * 2
+    return {
+        "status": "dry_run",
+        "rows": len(sample.rows),
+        "rows_done": _rows_done(plan, sample.rows),
+        "sample": {
+            "rows_read": sample.rows_read,
+            "rows_rendered": measured,
+            "is_whole": sample.rows_read == len(sample.rows) and measured == read,
+        },
+        "prompts": [_shown(plan, *outcome) for outcome in outcomes[:FIRST_ROWS]],
+        "tokens": {
+            "prompt": total(lambda found: found.prompt_tokens),
+            "media": total(lambda found: found.media_tokens),
+            "output_at_most": round(turns * total(lambda found: found.samples * found.max_output_tokens)),
+            "median_prompt": int(np.median(lengths)),
+            "longest_prompt": max(lengths),
+            "context": findings.contexts[0],
+        },
+        "turns_per_row": round(turns, 2),
+        "rows_filtered": round(per_read * filtered),
+        "rows_over_long": round(per_measured * over_long),
+        "rows_truncated": total(lambda found: found.truncated),
+        "rows_bad": round(per_measured * (sum(len(task.positions) for task, _ in bad) - over_long)),
+        "error_causes": error_causes(
+            (error.stage, error.message, len(task.positions)) for task, error in bad
+        ),
+        "rows_duplicate": round(per_read * (read - len(sample.tasks))),
+        "shared": {
+            "prefix_tokens": round(per_measured * sum(found.shared_tokens for _, found in good)),
+            "media_items": round(per_read * _repeated_media(sample.tasks)),
+        },
+        "rows_reusable": round(per_measured * count_reusable(plan.job, 0, hashes)),
+        "output_bytes": {
+            "at_least": sum(low for low, _ in columns.values()),
+            "at_most": sum(high for _, high in columns.values()),
+            "columns": {name: {"at_least": low, "at_most": high} for name, (low, high) in columns.items()},
+        },
+    }
+
+
+def _outcomes(sample: Sample, findings: Findings) -> list[Outcome]:
+    """Up to the first task that there was no time for, so that rows failing early are not over-counted."""
+    outcomes: list[Outcome] = []
+    for task in sample.tasks[: sample.fetched]:
+        found = task.prompt if isinstance(task.prompt, RowError) else findings.outcomes.get(task.id)
+        if found is None:
+            break
+        outcomes.append((task, found))
+    return outcomes
+
+
+def _shown(plan: Plan, task: Task, found: Measure | RowError) -> dict[str, Any]:
+    file, row, _ = (field.name for field in identity_fields(plan.job))
+    place = task.positions[0]
+    origin = {
+        "source_file": task.carried[file][place].as_py(),
+        "source_row": task.carried[row][place].as_py(),
+    }
+    if isinstance(found, Filtered):
+        return origin | {"filtered": True}
+    if isinstance(found, RowError):
+        return origin | {"error": found.message, "error_stage": found.stage}
+    return origin | {"text": found.text, "tokens": found.prompt_tokens}
+
+
+def _turns(task: Task) -> int:
+    """The answers to generate: more than one where `prompt.regenerate` is `all`."""
+    assert isinstance(task.prompt, Prompt)
+    return 1 + sum(message["content"] is None for message in task.prompt.messages or ())
+
+
+def _repeated_media(tasks: list[Task]) -> int:
+    prompts = (task.prompt for task in tasks if isinstance(task.prompt, Prompt))
+    uses = Counter(media.location or media.digest for prompt in prompts for media in prompt.media)
+    return uses.total() - len(uses)
+
+
+def _rows_done(plan: Plan, rows: range) -> int:
+    """What a real run would find in the output folder, and resume from."""
+    if plan.job.run.overwrite or (read_plan(plan.folder) or {}).get("digest") != plan.digest:
+        return 0
+    return Ledger(plan, len(plan.job.stages) - 1).progress(rows).rows

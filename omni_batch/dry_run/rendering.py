@@ -1,0 +1,56 @@
+"""Render the sample in a process of its own, which keeps vLLM and all that it prints to itself."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from omni_batch.config import Job
+from omni_batch.dry_run.sample import FIRST_ROWS, Sample
+from omni_batch.errors import RunError
+from omni_batch.hardware import granted_memory_bytes
+from omni_batch.records import Prompt
+from omni_batch.runner.turns import next_request
+from omni_batch.sinks.columns import included
+from omni_batch.worker.environment import worker_environment
+from omni_batch.worker.measures import Findings, Order
+from omni_batch.worker.messages import Settings, Work
+
+RENDER_S = 15
+
+
+def render(job: Job, sample: Sample) -> Findings:
+    order = Order(
+        [Settings(stage, included(job, stage), job.limits) for stage in job.stages],
+        [
+            Work(task.id, next_request(task.prompt), "")
+            for task in sample.tasks[: sample.fetched]
+            if isinstance(task.prompt, Prompt)
+        ],
+        FIRST_ROWS,
+        RENDER_S,
+        len(sample.rows),
+        granted_memory_bytes(),
+    )
+    limit_s = job.run.startup_timeout_s + job.run.stall_timeout_s
+    with tempfile.TemporaryDirectory(prefix="omni_batch-") as scratch:
+        answer = Path(scratch, "findings")
+        try:
+            process = subprocess.run(
+                [sys.executable, "-P", "-m", "omni_batch.engine.measure", answer],
+                input=pickle.dumps(order),
+                env=worker_environment(scratch),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=limit_s,
+            )
+        except subprocess.TimeoutExpired:
+            raise RunError(f"the dry run's renderer hung for {limit_s:g} s.") from None
+        if process.returncode:
+            last_lines = "\n".join(process.stdout.decode(errors="replace").splitlines()[-5:])
+            raise RunError(f"the dry run's renderer died with status {process.returncode}:\n{last_lines}")
+        findings: Findings | Exception = pickle.loads(answer.read_bytes())
+    if isinstance(findings, Exception):
+        raise findings
+    return findings

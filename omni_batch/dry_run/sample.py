@@ -1,0 +1,106 @@
+"""Runs of consecutive rows spread over the source, scheduled and fetched as a real run would."""
+
+import random
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import TypeVar
+
+import numpy as np
+
+from omni_batch.plan import Plan
+from omni_batch.records import Media
+from omni_batch.runner.feed import fetch_media, rows_in_view, source_fetcher
+from omni_batch.runner.inputs import Inputs, read_inputs
+from omni_batch.runner.stage import request_salt
+from omni_batch.schedule import Task, blocks
+from omni_batch.sinks.columns import kept_columns
+from omni_batch.sinks.ledger import INDEX
+
+T = TypeVar("T")
+
+# Rows that share an image or a document are neighbours as a rule, and single rows would not show that.
+RUNS, RUN_ROWS = 32, 32
+FIRST_ROWS = 3
+MAX_BYTES = 256 << 20
+READ_S, FETCH_S = 30, 15
+FETCH_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    rows: range  # that it stands for
+    rows_read: int
+    kept_bytes: int  # of those rows' columns that go on to the output
+    tasks: list[Task]  # of the first stage: those of the first rows, then the rest in random order
+    fetched: int  # how many of the tasks have their media
+
+
+def read_sample(plan: Plan) -> Sample:
+    job, salt = plan.job, request_salt(plan, 0)
+    rows = job.run.rows_of(plan.source.num_rows)
+    inputs = list(_first_stage_inputs(plan, _runs(plan, rows)))
+    tasks = [
+        task
+        for block in blocks(inputs, job.stages[0], salt, rows_in_view(plan), job.run.lookahead_mb << 20)
+        for batch in block.batches()
+        for task in batch
+    ]
+    tasks.sort(key=lambda task: task.carried[INDEX][task.positions[0]].as_py())
+    tasks = _shuffled(tasks, after=FIRST_ROWS)
+    kept_bytes = sum(carried.drop_columns(INDEX).nbytes for carried, _ in inputs)
+    return Sample(
+        rows, sum(len(prompts) for _, prompts in inputs), kept_bytes, tasks, _fetch(plan, tasks, salt)
+    )
+
+
+def _runs(plan: Plan, rows: range) -> list[range]:
+    stored = sum(file.num_bytes for file in plan.source.files) // max(plan.source.num_rows, 1)
+    wanted = max(min(RUNS * RUN_ROWS, MAX_BYTES // max(stored, 1)), FIRST_ROWS)
+    if len(rows) <= wanted:
+        return [rows] if rows else []
+    length = max(wanted // RUNS, FIRST_ROWS)
+    starts = np.linspace(0, len(rows) - length, wanted // length).astype(int)
+    return _shuffled([rows[start : start + length] for start in starts], after=1)
+
+
+def _shuffled(items: list[T], after: int) -> list[T]:
+    """Reading, fetching and rendering may each stop early, and must leave a fair sample if they do."""
+    return items[:after] + random.Random(0).sample(items[after:], len(items[after:]))
+
+
+def _first_stage_inputs(plan: Plan, runs: list[range]) -> Iterator[Inputs]:
+    job = plan.job
+    # Only a last stage carries the kept columns, and their size is wanted.
+    kept = kept_columns(job, plan.source.schema)
+    if job.output.conversation and job.conversation_stage.prompt.messages in plan.source.schema.names:
+        kept = [*kept, str(job.conversation_stage.prompt.messages)]
+    output = job.output.model_copy(update={"keep": kept, "conversation": None})
+    alone = replace(plan, job=job.model_copy(update={"stages": job.stages[:1], "output": output}))
+    deadline = time.monotonic() + READ_S
+    for run in runs:
+        yield from read_inputs(alone, 0, run, [np.arange(run.start, run.stop)])
+        if time.monotonic() > deadline:
+            return
+
+
+def _fetch(plan: Plan, tasks: list[Task], salt: bytes) -> int:
+    """Fetch the media of the leading tasks, within limits of time and memory. Returns how many tasks."""
+    fetcher, sizes = source_fetcher(plan), []
+
+    @cache
+    def fetched(media: Media) -> Media:
+        media = fetcher.fetch(media)
+        sizes.append(len(media.content) if isinstance(media.content, bytes) else 0)
+        return media
+
+    complete = partial(fetch_media, fetch=fetched, salt=salt)
+    deadline = time.monotonic() + FETCH_S
+    with ThreadPoolExecutor(FETCH_THREADS) as pool:
+        for start in range(0, len(tasks), FETCH_THREADS):
+            if start and (sum(sizes) > MAX_BYTES or time.monotonic() > deadline):
+                return start
+            list(pool.map(complete, tasks[start : start + FETCH_THREADS]))
+    return len(tasks)
