@@ -1,30 +1,12 @@
 """A function of the user's, and the columns that it adds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import pyarrow as pa
 from pydantic import BeforeValidator, field_serializer, field_validator
 
 from omni_batch.config.section import Names, Section
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A function on its way to another process: by value, since a notebook's or a lambda has no module."""
-
-    name: str
-    pickled: bytes
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], name: str) -> Self | str:
-        import cloudpickle
-
-        try:
-            return cls(name, cloudpickle.dumps(function))
-        except Exception:  # it holds a lock, a connection or the like, and may yet be importable
-            return name
 
 
 class FunctionConfig(Section):
@@ -39,8 +21,6 @@ class FunctionConfig(Section):
     def name(self) -> str:
         if isinstance(self.call, str):
             return self.call
-        if isinstance(self.call, Packed):
-            return self.call.name
         named = self.call if hasattr(self.call, "__qualname__") else type(self.call)
         return f"{named.__module__}:{named.__qualname__}"
 
@@ -66,10 +46,9 @@ class FunctionConfig(Section):
         return self.name
 
     def __getstate__(self) -> dict[Any, Any]:
-        """Workers get the job too. They never call the function, and so must not need to import it."""
+        """Only the name travels: a worker never calls the function, and may be unable to import it."""
         state = super().__getstate__()
-        call = self.call if isinstance(self.call, str | Packed) else Packed.of(self.call, self.name)
-        return {**state, "__dict__": {**state["__dict__"], "call": call}}
+        return {**state, "__dict__": {**state["__dict__"], "call": self.name}}
 
 
 Function = Annotated[

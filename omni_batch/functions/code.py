@@ -4,7 +4,6 @@ import dis
 import importlib
 import inspect
 import os
-import pickle
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -15,13 +14,11 @@ from typing import Any
 
 from blake3 import blake3
 
-from omni_batch.config.function import FunctionConfig, Packed
+from omni_batch.config.function import FunctionConfig
 from omni_batch.errors import JobError
 
 
 def load(config: FunctionConfig, key: str) -> Callable[..., Any]:
-    if isinstance(config.call, Packed):
-        return pickle.loads(config.call.pickled)  # type: ignore[no-any-return]
     if not isinstance(config.call, str):
         return config.call
     module, _, name = config.call.partition(":")

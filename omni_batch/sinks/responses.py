@@ -14,6 +14,8 @@ import numpy as np
 
 from omni_batch.plain import to_python
 from omni_batch.plan import Plan
+from omni_batch.prompts.openai import sampling_of
+from omni_batch.prompts.values import without_nulls
 from omni_batch.sinks.columns import stage_fields
 from omni_batch.sinks.layout import RESPONSES
 from omni_batch.sinks.ledger import INDEX, Ledger
@@ -108,19 +110,24 @@ def _content(url: str, asked: Json, samples: list[Json]) -> tuple[str, str, Json
             vector = base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
         return "embd", "list", {"data": [{"index": 0, "object": "embedding", "embedding": vector}]}
     is_chat = url == "/v1/chat/completions"
-    wants_logprobs = asked.get("logprobs") is not None and asked["logprobs"] is not False
+    likeliest = sampling_of(without_nulls(asked)).get("logprobs")
     of_prompt = {}
     if asked.get("prompt_logprobs") is not None and samples[0].get("prompt_logprobs"):
         of_prompt = {"prompt_logprobs": list(map(_candidates, samples[0]["prompt_logprobs"]))}
     choices = []
     for index, sample in enumerate(samples):
         if not sample.get("filtered"):
-            tokens = sample.get("logprobs") if wants_logprobs else None
+            tokens = None if likeliest is None else _with_likeliest(sample.get("logprobs"), likeliest)
             answer = _chat_answer(sample, tokens) if is_chat else _text_answer(sample, tokens) | of_prompt
             choices.append({"index": index, **answer, "finish_reason": sample["finish_reason"]})
     if is_chat:
         return "chatcmpl", "chat.completion", {"choices": choices, **of_prompt}
     return "cmpl", "text_completion", {"choices": choices}
+
+
+def _with_likeliest(tokens: list[Json] | None, count: int) -> list[Json]:
+    """-1 asks for the whole vocabulary."""
+    return [token | {"top": (token["top"] or [])[: None if count < 0 else count]} for token in tokens or ()]
 
 
 def _chat_answer(sample: Json, tokens: list[Json] | None) -> Json:
@@ -130,9 +137,7 @@ def _chat_answer(sample: Json, tokens: list[Json] | None) -> Json:
 
     message = {"role": "assistant", "content": sample["generation"]}
     message |= {"reasoning": sample["reasoning"]} if "reasoning" in sample else {}
-    content = [
-        entry(token) | {"top_logprobs": list(map(entry, token["top"] or ()))} for token in tokens or ()
-    ]
+    content = [entry(token) | {"top_logprobs": list(map(entry, token["top"]))} for token in tokens or ()]
     return {"message": message, "logprobs": None if tokens is None else {"content": content}}
 
 
@@ -145,8 +150,7 @@ def _text_answer(sample: Json, tokens: list[Json] | None) -> Json:
         "token_logprobs": list(map(_logprob, tokens)),
         "tokens": texts,
         "top_logprobs": [
-            {each["token"] or "": _logprob(each) for each in (*(token["top"] or ()), token)}
-            for token in tokens
+            {each["token"] or "": _logprob(each) for each in (*token["top"], token)} for token in tokens
         ],
     }
     return {"text": sample["generation"], "logprobs": logprobs}

@@ -1,4 +1,3 @@
-import pickle
 import sys
 
 import pytest
@@ -6,7 +5,6 @@ import pytest
 from omni_batch import JobError
 from omni_batch.config.function import FunctionConfig
 from omni_batch.functions import describe
-from omni_batch.functions.code import load
 
 DATA = [{"q": text, "number": number} for number, text in enumerate("abcde")]
 LENIENT = {"max_error_rate": 1}
@@ -88,14 +86,6 @@ def test_a_resume_compares_the_source(run_rows, job, tmp_path, monkeypatch, key)
     assert run_rows.summary["rows_computed"] == 0
     with pytest.raises(JobError, match=rf"{key}\.function\.source: was"):
         run(10)
-
-
-def test_a_closure_reaches_another_replica():
-    limit = 3
-    config = FunctionConfig(call=lambda row: row["n"] < limit)
-    sent = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(config))))
-    assert [load(sent, "")({"n": n}) for n in (2, 3)] == [True, False]
-    assert (sent.model_dump(), describe(sent, "")) == (config.model_dump(), describe(config, ""))
 
 
 def test_lambdas_and_closures_are_told_apart():
