@@ -84,7 +84,7 @@ class ReplicaProcess:
             self._channel.send(unit)
 
     def beats(self, timeout_s: float = 0) -> list[Beat]:
-        beats = []
+        beats: list[Beat] = []
         with suppress(queue.Empty):
             while beat := self._beats.get(timeout=0 if beats else timeout_s):
                 beats.append(beat)

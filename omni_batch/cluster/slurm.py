@@ -23,6 +23,7 @@ from omni_batch.errors import JobError, RunError, Stopped
 from omni_batch.plan import Plan
 from omni_batch.runner.job import run_job
 from omni_batch.runner.log import LOGS
+from omni_batch.signals import Interrupt
 from omni_batch.sinks.ledger import Ledger
 
 # A job may hold credentials, so it travels in the environment and stays out of submitit's files.
@@ -83,7 +84,7 @@ def run_array(plan: Plan, rows: range, meter: SharedMeter) -> None:
         return
     try:
         _follow(plan, rows, tasks, meter)
-    except BaseException:
+    except Interrupt:
         for task in tasks[:1] if plan.job.cluster.launcher == "slurm" else tasks:
             _cancel(task)
         raise

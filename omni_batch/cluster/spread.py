@@ -1,5 +1,6 @@
 """Hand a shard to the kind of cluster that its job names."""
 
+import sys
 from functools import partial
 from importlib.util import find_spec
 
@@ -26,6 +27,11 @@ def check_cluster(job: Job) -> None:
         raise JobError("source.data: Slurm tasks cannot see it. Save it to files, and give source.path.")
     if kind == "local" and job.cluster.replicas:
         local_shares(job, job.cluster.replicas)
+    if (name := _unimportable_function(job)) and (kind != "local" or local_shares(job, 2)):
+        raise JobError(
+            f"function: other processes cannot import {name}. Make it a top-level function of a module "
+            "other than the script, or run with cluster=local and cluster.replicas=1."
+        )
 
 
 def spread(plan: Plan, rows: range, meter: SharedMeter) -> bool:
@@ -52,3 +58,13 @@ def spread(plan: Plan, rows: range, meter: SharedMeter) -> bool:
         local: list[Launcher] = [partial(ReplicaProcess, share=share) for share in shares]
         Fleet(plan, local, left, meter).run(rows)
     return True
+
+
+def _unimportable_function(job: Job) -> str | None:
+    """Only a function's name travels, so that name must lead back to the very same function."""
+    for function in (*(stage.prompt.function for stage in job.stages), job.output.function):
+        if function and not isinstance(function.call, str):
+            module, _, name = function.name.partition(":")
+            if module == "__main__" or getattr(sys.modules.get(module), name, None) is not function.call:
+                return function.name
+    return None

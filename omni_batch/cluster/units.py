@@ -66,5 +66,7 @@ class Units:
 
 
 def rows_to_compute(plan: Plan, stage: int, rows: range) -> int:
-    committed = Ledger(plan, stage).progress(rows)
-    return len(rows) - committed.rows + (committed.errors if plan.job.run.retry_errors else 0)
+    ledger, retry = Ledger(plan, stage), plan.job.run.retry_errors
+    committed = ledger.progress(rows)
+    left = len(rows) - committed.rows + (committed.errors if retry else 0)
+    return left or sum(map(len, ledger.pending(rows, retry)))  # progress may count a row twice

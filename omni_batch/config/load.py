@@ -82,6 +82,7 @@ def _compose(file: Path | None, arguments: Sequence[str]) -> dict[str, Any]:
         node = OmegaConf.load(file) if file else OmegaConf.create()
         if not OmegaConf.is_dict(node):
             raise JobError(f"job: {file} must hold keys and values, not a list.")
+        node = OmegaConf.create(_with_kind(OmegaConf.to_container(node)))  # type: ignore[arg-type]
         ConfigStore.instance().store(group="job", name="chosen", node=node, package="_global_")
         with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
             config = compose("config", [_forced(argument) for argument in arguments])

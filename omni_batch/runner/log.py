@@ -29,12 +29,11 @@ class Log:
     def location(self) -> str | None:
         return f"{self._folder.url}/{self._name}" if self._file else None
 
-    def write(self, line: str) -> int:
+    def write(self, line: str) -> None:
         # A full disk is for the journal to report. Were this to raise, the worker would block on its output.
         with suppress(OSError, ValueError):
             self._file = self._file or self._open()
             self._file.write(self._redact(line).encode())
-        return len(line)
 
     def flush(self) -> None:
         """With `isatty`, lets a log stand in for stderr. Nothing is buffered."""

@@ -1,0 +1,105 @@
+"""Replicas on this machine, with real engines."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from omni_batch.status import job_status
+from tests.cluster.jobs import (
+    ROWS,
+    assert_each_row_once,
+    at_work,
+    ended,
+    is_gone,
+    run,
+    started,
+    summary,
+    wait_for,
+    write_job,
+)
+
+
+def test_replicas_stop_on_a_signal_and_resume_as_another_sharding(job, output):
+    with started(job, "cluster.replicas=2", "cluster.unit_rows=40") as process:
+        holder = wait_for(lambda: at_work(output), process)[0]
+        family, replicas = process.children(recursive=True), process.children()
+        cores = [set(replica.cpu_affinity()) for replica in replicas]
+        caches = {replica.environ()["VLLM_CACHE_ROOT"] for replica in replicas}
+        live = job_status(str(output))
+        process.send_signal(signal.SIGTERM)
+        assert ended(process)[0] == 75
+    assert len(replicas) == len(caches) == 2
+    assert cores[0].isdisjoint(cores[1]) or len(os.sched_getaffinity(0)) < 2
+    assert live["status"] == "running"
+    assert holder.pid in [worker["pid"] for worker in live["workers"]]
+    wait_for(lambda: all(map(is_gone, family)))
+    stopped = summary(output)
+    assert stopped["status"] == job_status(str(output))["status"] == "stopped"
+    assert 0 < stopped["rows"] == stopped["rows_computed"] < ROWS
+
+    # From Python, in a script with no `__main__` guard.
+    script = job.with_name("script.py")
+    script.write_text(
+        "import omni_batch\n"
+        f"omni_batch.run({str(job)!r}, cluster={{'replicas': 2, 'unit_rows': 15}}, run={{'shard': '0/1'}})"
+    )
+    shown = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stderr
+    assert_each_row_once(output)
+    assert summary(output)["rows_computed"] == ROWS - stopped["rows"]
+    assert summary(output)["timings"]["rows_per_s"] > 0
+    assert shown and all(f"/{ROWS} rows" in line for line in shown.splitlines())
+    logs = sorted((output / ".omni_batch/logs").iterdir())
+    assert [log.name.split("-")[5] for log in logs] == ["0", "0", "1", "1"]
+    assert all(log.read_text().count("Initializing a V1 LLM engine") <= 1 for log in logs)
+
+    for cluster in ("cluster.replicas=2", "cluster=ray", "cluster=slurm"):
+        assert run(job, cluster)[0] == 0
+        assert summary(output)["rows_computed"] == 0
+    assert sorted((output / ".omni_batch/logs").iterdir()) == logs
+
+
+def test_replicas_keep_to_their_shard_and_do_not_outlive_the_runner(job, output):
+    arguments = ("cluster.replicas=2", "run.shard=1/2")
+    with started(job, *arguments) as process:
+        wait_for(
+            lambda: len(process.children(recursive=True)) >= 6, process
+        )  # two replicas, workers and guards
+        family = process.children(recursive=True)
+        for member in family:
+            if member.ppid() != process.pid and member.children():
+                member.suspend()  # the workers, which then need not load a model
+        assert [worker["rows"] for worker in job_status(str(output))["workers"]] == [[60, 90], [90, 120]]
+        status, text = run(job, *arguments)
+        assert status == 2 and "is working on rows" in text
+        process.kill()
+        wait_for(lambda: all(map(is_gone, family)))
+    command = [sys.executable, "-m", "omni_batch", "status", str(output), "--json"]
+    found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert found["status"] == "stalled"
+    assert [worker["stalled"] for worker in found["workers"]] == ["its process has died"] * 2
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "no sign of life")]
+)
+def test_a_lost_replica_is_replaced_a_bounded_number_of_times(tmp_path, tiny_model, output, harm, cause):
+    job = write_job(tmp_path, tiny_model)
+    arguments = ("cluster.replicas=2", "cluster.silence_timeout_s=4", "run.max_restarts=1")
+    harmed = []
+
+    def next_victim():
+        workers = job_status(str(output))["workers"] if (output / ".omni_batch/plan.json").exists() else []
+        return next((w["pid"] for w in workers if w["rows"][0] == 0 and w["pid"] not in harmed), None)
+
+    with started(job, *arguments) as process:
+        for _ in range(2):
+            harmed.append(wait_for(next_victim, process))
+            psutil.Process(harmed[-1]).send_signal(harm)
+        status, text = ended(process)
+    assert status == 1 and cause in text and "Gave up after 2 tries" in text
+    assert not any(map(psutil.pid_exists, harmed))

@@ -1,0 +1,45 @@
+"""Arrays, on submitit's local executor."""
+
+import signal
+
+import psutil
+import pytest
+from submitit import AutoExecutor, SlurmExecutor
+
+import omni_batch
+from omni_batch.cluster import devices
+from omni_batch.cluster.slurm import resources
+from omni_batch.config.load import load_job
+from tests.cluster.jobs import ROWS, assert_each_row_once, at_work, ended, started, summary, wait_for
+
+SECRET = "correct-horse-battery"
+
+
+def test_a_requeued_task_keeps_its_rows_despite_overwrite(job, output):
+    arguments = ("cluster=slurm", "cluster.launcher=local", "cluster.tasks=2", "run.overwrite=true")
+    with started(job, *arguments, f"engine.hf_token={SECRET}") as process:
+        psutil.Process(wait_for(lambda: at_work(output), process)[0].pid).send_signal(signal.SIGUSR2)
+        assert ended(process)[0] == 0
+    assert_each_row_once(output)
+    assert summary(output)["rows_computed"] == ROWS
+    state = b"".join(file.read_bytes() for file in output.rglob("*") if file.is_file())
+    assert state.count(b"Requeued job") == 1
+    assert SECRET.encode() not in state
+
+
+def test_resources_come_from_the_job(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "engine_runs_on_cpu", lambda: False)
+    monkeypatch.setattr(SlurmExecutor, "affinity", classmethod(lambda _: 2))
+    arguments = ["cluster=slurm", "cluster.replicas=4", "engine.tensor_parallel_size=2", "cluster.mem_gb=64"]
+    loaded = load_job(job, [*arguments, "cluster.sbatch={comment:'a; $b',exclusive:true,nice:5}"])
+    executor = AutoExecutor(tmp_path, "slurm")
+    executor.update_parameters(**resources(loaded))
+    script = executor._executor._make_submission_file_text("true", "").splitlines()
+    for flag in ("gpus-per-node=8", "cpus-per-task=64", "mem=64GB", "comment='a; $b'", "exclusive", "nice=5"):
+        assert f"#SBATCH --{flag}" in script
+
+
+def test_data_from_python_is_refused(job, output):
+    with pytest.raises(omni_batch.JobError, match=r"source\.data"):
+        omni_batch.run(job, cluster="slurm", source={"data": [{"n": 1}]})
+    assert not output.exists()
