@@ -158,7 +158,7 @@ def _ordered_groups(stage: Stage, tasks: list[Task]) -> list[list[Task]]:
     good = [(task, task.prompt) for task in tasks if isinstance(task.prompt, Prompt)]
     texts = [_flattened(prompt) for _, prompt in good]
     uses = Counter(_name(media) for _, prompt in good for media in prompt.media)
-    head = len(os.path.commonprefix(texts)) + SHARED_CHARACTERS
+    head = len(os.path.commonprefix(texts)) + SHARED_CHARACTERS  # noqa: RUF071
     members: dict[tuple[Any, ...], list[_Member]] = {}
     for (task, prompt), text in zip(good, texts, strict=True):
         shared = [name for name in map(_name, prompt.media) if uses[name] > 1] if prompt.media else None

@@ -58,7 +58,7 @@ class Capture:
         self._wanted, self._width, self._device = wanted, width, device
         hidden = [each for each in wanted.values() if each.of == "hidden"]
         self.layers = sorted({each.layer for each in hidden})
-        self._pools = {each.pool for each in wanted.values() if each.of == "encoder"}
+        self._pools: set[str] = {each.pool for each in wanted.values() if each.of == "encoder"}
         prompt_pools = {each.pool for each in hidden if each.span != "output"}
         self._keeps_prompt = "none" in prompt_pools
         self._keeps_output = any(each.pool == "none" and each.span != "prompt" for each in hidden)
@@ -67,6 +67,7 @@ class Capture:
         self._layout = blocks if self._sums_prompt and not self._keeps_prompt else None
         columns = len(self.layers) * width
         self._block_sums = torch.zeros(self._layout.count if self._layout else 0, columns, device=device)
+        self._block_fill = np.zeros(len(self._block_sums), np.int64)  # positions in each sum
         self._slots = torch.zeros(1, SLOT_ROWS, columns, device=device)  # slot 0 takes what is not wanted
         self._free: list[int] = []
         self._remembered: OrderedDict[str, dict[str, torch.Tensor]] = OrderedDict()
@@ -153,6 +154,8 @@ class Capture:
                 lengths.append(min(first + size, end) - max(first, start))
                 if first >= start:
                     begun.append(blocks[-1])
+        self._block_fill[begun] = 0
+        np.add.at(self._block_fill, blocks, lengths)
         self._block_sums.index_fill_(0, self._index(np.array(begun)), 0)
         self._block_sums.index_add_(0, self._index(np.repeat(blocks, lengths)), floats)
 
@@ -160,9 +163,10 @@ class Capture:
         """The positions before `start` came from the prefix cache."""
         if start >= track.prompt_length or self._keeps_prompt:
             track.whole = False
-        elif self._layout and start % self._layout.size == 0:
-            cached = self._index(np.array(track.blocks[: start // self._layout.size]))
-            self._slots[track.slot, PROMPT_SUM] = self._block_sums[cached].sum(0)
+        elif self._layout:
+            cached = np.array(track.blocks[: start // self._layout.size], np.int64)
+            track.whole &= bool(self._block_fill[cached].sum() == start)
+            self._slots[track.slot, PROMPT_SUM] = self._block_sums[self._index(cached)].sum(0)
         elif self._sums_prompt:
             track.whole = False
 

@@ -7,7 +7,7 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.config import ModelConfig, VllmConfig
 from vllm.exceptions import VLLMClientError
-from vllm.renderers.chat_utils import ChatTemplateResolutionError
+from vllm.renderers.hf import ChatTemplateResolutionError
 
 from omni_batch.config import Stage
 from omni_batch.engine import internals
@@ -16,10 +16,10 @@ from omni_batch.engine.outputs import reasoning_parser
 from omni_batch.engine.parameters import Parameters, has_labels
 from omni_batch.engine.render import RowRenderer, encoder_width, one_thread
 from omni_batch.engine.speech import Transcriber
-from omni_batch.errors import JobError
+from omni_batch.errors import JobError, RowError
 from omni_batch.omni import omni_renderer
-from omni_batch.records import Prompt
-from omni_batch.worker.messages import EngineSpec, Launch, Settings, Widths
+from omni_batch.records import Media, Prompt, Tensor
+from omni_batch.worker.messages import EngineSpec, Launch, Settings, Widths, Work
 
 
 def checked_renderer(launch: Launch) -> Any:
@@ -80,6 +80,9 @@ def _check_prompt(renderer: Any, settings: Settings) -> None:
     for key, modalities in {"images": {"image"}, "audio": {"audio"}, "video": {"video", "image"}}.items():
         if getattr(prompt, key) and not taken.keys() & {*modalities, "vision_chunk"}:
             raise JobError(f"prompt.{key}: {stage.model.name} takes no {key}.")
+    for modality in ("image", "audio", "video"):
+        if getattr(prompt, f"{modality}_embeds") and prompt.text is None and prompt.token_ids is None:
+            _check_takes_embeddings(renderer, settings, modality)
     if prompt.transcribes:
         with _blaming("prompt"):
             Transcriber(renderer, prompt.language)
@@ -97,6 +100,21 @@ def _check_prompt(renderer: Any, settings: Settings) -> None:
             pass  # the template may need what only real rows have
 
 
+def _check_takes_embeddings(renderer: Any, settings: Settings, modality: Any) -> None:
+    width = encoder_width(renderer.model_config)
+    blank = Media(
+        modality, Tensor(bytes(4 * width), (1, width), "float32"), digest="blank", is_embedding=True
+    )
+    probe = Prompt(messages=[{"role": "user", "content": [{"type": modality}]}], media=(blank,))
+    with one_thread():
+        (outcome,) = RowRenderer(renderer).render(settings, [Work(0, probe, "")])
+    if isinstance(outcome, RowError):
+        raise JobError(
+            f"prompt.{modality}_embeds: vLLM takes no stored encoder outputs for {settings.stage.model.name} "
+            f"({outcome}). Give the media themselves."
+        )
+
+
 def _check_embedding(config: VllmConfig, stage: Stage, name: str) -> None:
     embedding, model, parallel = stage.embeddings[name], config.model_config, config.parallel_config
     unsupported = {
@@ -106,7 +124,7 @@ def _check_embedding(config: VllmConfig, stage: Stage, name: str) -> None:
         "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
         "a diffusion model": model.is_diffusion,
         "sequence parallelism and an inner layer": (
-            embedding.layer != -1 and config.compilation_config.pass_config.enable_sp
+            embedding.layer != -1 and parallel.use_sequence_parallel_moe
         ),
         "video pruning": embedding.of == "encoder" and stage.engine.get("video_pruning_rate"),
     }

@@ -17,6 +17,7 @@ from omni_batch.engine.render import Request
 from omni_batch.engine.speech import with_decoder_tokens
 from omni_batch.errors import JobError, RowError, RunError, suggest
 from omni_batch.omni import OmniProcessor
+from omni_batch.plan import adapter_folder
 from omni_batch.records import Result
 from omni_batch.worker.messages import Launch, Settings
 
@@ -43,8 +44,8 @@ class Engine:
         )
         OmniProcessor.install(self._llm)
         self._adapters = {
-            name: LoRARequest(name, number, path)
-            for number, (name, path) in enumerate(launch.engine.model.adapters.items(), 1)
+            name: LoRARequest(name, number, adapter_folder(place, renderer.model_config.hf_token))
+            for number, (name, place) in enumerate(launch.engine.model.adapters.items(), 1)
         }
         for name, adapter in self._adapters.items():
             try:  # now, because a broken adapter met in mid-run kills the engine
@@ -108,7 +109,7 @@ class Engine:
         results, self._refused = self._refused, []
         captures = iter(self._take([span for flight in flights for span in self._spans(flight)]))
         for flight in flights:
-            mine = [next(captures, {}) for _ in flight.outputs]
+            mine: list[Any] = [next(captures, {}) for _ in flight.outputs]
             if None in mine and not flight.thorough:
                 self.add(flight.request, thorough=True)
             else:
@@ -126,16 +127,15 @@ class Engine:
             if flight.thorough or not self._shares_prefixes:
                 params.skip_reading_prefix_cache = True
             # Only this process sees a stop string, by when the engine may be any number of steps ahead.
-            if flight.thorough or params.stop:
+            if flight.thorough or params.stop or self._llm.vllm_config.max_concurrent_batches > 2:
                 params.extra_args = (params.extra_args or {}) | {KEEP_STATES: True}
         return [(piece, params) for params in samples for piece in request.pieces]
 
     def _submit(self, flight: Flight, piece: dict[str, Any], params: Any) -> None:
         request = flight.request
         if request.adapter is not None and request.adapter not in self._adapters:
-            raise ValueError(
-                f"adapter {request.adapter!r} is not in model.adapters.{suggest(request.adapter, self._adapters)}"
-            )
+            hint = suggest(request.adapter, self._adapters)
+            raise ValueError(f"adapter {request.adapter!r} is not in model.adapters.{hint}")
         if "second_text_start" in piece:
             params = copy.copy(params)
             params.extra_kwargs = {"compressed_token_type_ids": piece["second_text_start"]}

@@ -2,14 +2,13 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.interfaces import EagleModelMixin
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from omni_batch.config import Embedding
 from omni_batch.engine import cpu
@@ -71,7 +70,8 @@ class WorkerHooks:
                 raise JobError(
                     "embeddings: vLLM gives only the last layer of this model, so `layer` must be -1."
                 )
-            _require(holders[0], "_set_aux_hidden_state_layers")
+            _require(holders[0], "_set_aux_hidden_state_layers", "_maybe_add_hidden_state")
+            _copy_first_states(type(holders[0]))
             _require(runner, "use_aux_hidden_state_outputs")
             holders[0]._set_aux_hidden_state_layers(tuple(layers))
             runner.use_aux_hidden_state_outputs = True
@@ -108,7 +108,7 @@ class WorkerHooks:
 
     @property
     def _is_v2(self) -> bool:
-        return self.vllm_config.use_v2_model_runner
+        return getattr(self.vllm_config, "use_v2_model_runner", True)  # from vLLM 0.34 there is no other
 
     def _record(self, capture: Capture, scheduled: Any) -> None:
         starts = {}
@@ -123,14 +123,14 @@ class WorkerHooks:
             old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True
         ):
             track = capture.tracks[request_id]
-            if request_id in old.resumed_req_ids:
+            if not self._is_v2 and request_id in old.resumed_req_ids:  # V2 announces it as new
                 track.blocks = []
             track.blocks += blocks[0] if blocks else ()
             starts[request_id] = start
 
         state = self.model_runner.execute_model_state
         order = (state if self._is_v2 else self.model_runner).input_batch.req_ids
-        capture.record_media(order, self._encoder_lookup(capture, scheduled, order))
+        capture.record_media(order, self._encoded(capture, scheduled, order).get)
         if capture.layers:
             inner = self.vllm_config.additional_config[_KEY]["layers"]
             layers = dict(zip(inner, state.aux_hidden_states if inner else (), strict=True))
@@ -138,15 +138,14 @@ class WorkerHooks:
             batch = [(each, starts[each], scheduled.num_scheduled_tokens[each]) for each in order]
             capture.record_states(batch, [layers[index] for index in capture.layers])
 
-    def _encoder_lookup(
-        self, capture: Capture, scheduled: Any, order: list[str]
-    ) -> Callable[[str], torch.Tensor | None]:
+    def _encoded(self, capture: Capture, scheduled: Any, order: list[str]) -> dict[str, torch.Tensor]:
+        """The encoder outputs at hand, by their items' ids."""
         if self._encoder_outputs is not None:
-            encoded = [each for each in order if scheduled.scheduled_encoder_inputs.get(each)]
-            items = [item for each in encoded for item in capture.tracks[each].media]
-            return dict(zip(items, self._encoder_outputs, strict=True)).get if items else {}.get
+            new = [each for each in order if scheduled.scheduled_encoder_inputs.get(each)]
+            items = [item for each in new for item in capture.tracks[each].media]
+            return dict(zip(items, self._encoder_outputs, strict=True)) if items else {}
         cache = self.model_runner.encoder_cache
-        return {}.get if cache is None else (cache.encoder_outputs if self._is_v2 else cache).get
+        return {} if cache is None else cache.encoder_outputs if self._is_v2 else cache
 
     def _watch_encoder(self, model_state: Any) -> None:
         """V2 hands an encoder-decoder model's encoder outputs straight to the decoder, past the cache."""
@@ -161,10 +160,10 @@ class WorkerHooks:
 
     def _block_layout(self, columns: int) -> BlockLayout | None:
         """None where a hit can name blocks that are gone (sliding windows) or were filled elsewhere."""
-        cache = self.model_runner.kv_cache_config
-        specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
-        config = self.vllm_config
-        if len(specs) != 1 or not isinstance(specs[0], FullAttentionSpec) or config.kv_transfer_config:
+        config, cache = self.vllm_config, self.model_runner.kv_cache_config
+        model = config.model_config
+        forgets = model.get_sliding_window() or model.attention_chunk_size or model.is_attention_free
+        if len(cache.kv_cache_groups) != 1 or forgets or config.kv_transfer_config:
             return None
         if config.parallel_config.decode_context_parallel_size > 1:
             return None
@@ -172,7 +171,9 @@ class WorkerHooks:
             free, _ = torch.accelerator.get_memory_info()
             if cache.num_blocks * columns * 4 > free * _SHARE_OF_FREE_MEMORY:
                 return None
-        return BlockLayout(cache.num_blocks, specs[0].block_size)
+        (group,) = cache.kv_cache_groups
+        spec = getattr(group, "kv_cache_spec", group)  # from vLLM 0.35, the group itself has the size
+        return BlockLayout(cache.num_blocks, spec.block_size)
 
     def _check_internals(self) -> None:
         from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
@@ -188,7 +189,18 @@ class WorkerHooks:
             _require(runner.encoder_cache, "encoder_outputs")
         _require(SchedulerOutput, "scheduled_new_reqs", "scheduled_cached_reqs", "scheduled_encoder_inputs")
         _require(NewRequestData, "prompt_len", "mm_features", "block_ids", "num_computed_tokens")
-        _require(CachedRequestData, "resumed_req_ids", "new_block_ids", "num_computed_tokens")
+        _require(CachedRequestData, "new_block_ids", "num_computed_tokens")
+
+
+def _copy_first_states(holder: Any) -> None:
+    """vLLM 0.32 keeps a state that has no residual yet by reference, and fused kernels then overwrite it."""
+    keep = holder._maybe_add_hidden_state
+
+    def keep_a_copy(self: Any, kept: Any, index: int, states: torch.Tensor, residual: Any) -> Any:
+        needs_copy = residual is None and index in self.aux_hidden_state_layers
+        return keep(self, kept, index, states.clone() if needs_copy else states, residual)
+
+    holder._maybe_add_hidden_state = keep_a_copy
 
 
 def _depth(model: ModelConfig) -> int:

@@ -102,7 +102,7 @@ def _logprobs(token_ids: list[int], positions: Any) -> list[dict[str, Any]]:
             "rank": found.rank,
         }
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     for token_id, candidates in zip(token_ids, positions or (), strict=False):
         if not candidates:  # nothing predicts a prompt's first token
             rows.append({"token_id": token_id})

@@ -26,7 +26,7 @@ from omni_batch.worker.messages import Settings, Work
 __all__ = ["TENSOR_REDUCERS", "Request", "RowRenderer", "encoder_width", "one_thread"]
 
 TENSOR_REDUCERS: dict[type, Callable[[Any], Any]] = {
-    torch.Tensor: lambda t: (from_raw_bytes, (pickle.PickleBuffer(raw_bytes(t)), tuple(t.shape), t.dtype))
+    torch.Tensor: lambda t: (from_raw_bytes, (pickle.PickleBuffer(raw_bytes(t).data), tuple(t.shape), t.dtype))
 }
 
 
@@ -130,10 +130,9 @@ class RowRenderer:
         if len(decoder["prompt_embeds" if piece["type"] == "embeds" else "prompt_token_ids"]) <= room:
             return piece
         request.truncated = True
-        # With no side named, the tokenizer cuts on the right itself, and keeps its closing token.
-        cut = replace(
-            tokenizing, truncate_prompt_tokens=room, truncation_side=None if side == "right" else side
-        )
+        # With no side named, the tokenizer cuts on its own side, and keeps its special tokens.
+        side = None if side == self._renderer.tokenizer.truncation_side else side
+        cut = replace(tokenizing, truncate_prompt_tokens=room, truncation_side=side)
         piece = self._piece(settings, prompt, extras, cut)
         piece.pop("prompt", None)  # the text before the cut
         return piece

@@ -3,18 +3,24 @@
 vLLM's two model runners have different interfaces for this: V2 on GPUs, V1 on CPUs. The class meets both.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from vllm import SamplingParams
-from vllm.v1.sample import logits_processor as v1
-from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 from vllm.v1.worker.gpu.sample import logits_processor as v2
 
 from omni_batch.omni import additional_information
 
+INTERFACES = [v2.LogitsProcessor]
+with suppress(ImportError):  # V1 is gone from vLLM 0.34
+    from vllm.v1.sample import logits_processor as v1
+    from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
-class Steering(v1.LogitsProcessor, v2.LogitsProcessor):
+    INTERFACES.append(v1.LogitsProcessor)
+
+
+class Steering(*INTERFACES):  # type: ignore[misc]
     """Adds the row's `boosts` to the logits of its `token_ids`."""
 
     def __init__(self, *_: Any) -> None:

@@ -14,7 +14,7 @@ from omni_batch.omni.renderer import PAYLOAD_KEYS
 
 
 class OmniProcessor(InputProcessor):
-    """vLLM's input processor, which also delivers payloads and refuses embeddings that would kill the engine."""
+    """vLLM's input processor, which also delivers payloads and refuses harmful prompt embeddings."""
 
     @classmethod
     def install(cls, engine: LLMEngine) -> None:

@@ -4,8 +4,7 @@ from functools import cache
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.renderers.registry import RENDERER_REGISTRY
-from vllm.tokenizers.registry import cached_tokenizer_from_config, tokenizer_args_from_config
+from vllm.renderers import BaseRenderer, renderer_from_config
 
 # Stock vLLM has no place for these in an engine request; the processor delivers them.
 PAYLOAD_KEYS = (
@@ -17,23 +16,21 @@ PAYLOAD_KEYS = (
 KEPT_KEYS = ("prompt", "cache_salt", "prompt_embeds", *PAYLOAD_KEYS)
 
 
-class OmniRenderer:
+class OmniRenderer(BaseRenderer):
     """Mixed in before the model's renderer class; `omni_renderer` builds one.
 
     Every public render method, chat or completion, ends in one of the two methods overridden here.
     """
 
-    mm_processor: Any
-
     def process_for_engine(self, prompt: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        rendered = super().process_for_engine(self._routed(prompt), *args, **kwargs)  # type: ignore[misc]
+        rendered = super().process_for_engine(self._routed(prompt), *args, **kwargs)
         return _with_kept_keys(rendered, prompt)
 
     async def process_for_engine_async(
         self, prompt: dict[str, Any], *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
-        process = super().process_for_engine_async  # type: ignore[misc]
-        return _with_kept_keys(await process(self._routed(prompt), *args, **kwargs), prompt)
+        rendered = await super().process_for_engine_async(self._routed(prompt), *args, **kwargs)
+        return _with_kept_keys(rendered, prompt)
 
     def _routed(self, prompt: dict[str, Any]) -> dict[str, Any]:
         """Processor arguments can ask for work on their own, such as the size of an image to generate."""
@@ -69,6 +66,6 @@ def _extended(stock: type) -> type:
 
 def omni_renderer(config: VllmConfig) -> Any:
     """An instance of both `OmniRenderer` and the renderer class that vLLM picks for this model."""
-    mode, *_ = tokenizer_args_from_config(config.model_config)
-    stock = RENDERER_REGISTRY.load_renderer_cls(mode)
-    return _extended(stock)(config, cached_tokenizer_from_config(config.model_config))
+    renderer = renderer_from_config(config)
+    renderer.__class__ = _extended(renderer.__class__)
+    return renderer

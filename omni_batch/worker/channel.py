@@ -32,7 +32,7 @@ class Channel:
         pickler.dump(message)
         parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
         header = struct.pack(f"{1 + len(parts)}Q", len(parts), *map(len, parts))
-        for part in (header, *parts):
+        for part in (memoryview(header), *parts):
             self._socket.sendall(part, socket.MSG_NOSIGNAL)
 
     def receive(self) -> Any:

@@ -26,7 +26,7 @@ REPORT_INTERVAL_S = 0.25
 
 
 def main(load_engine: Callable[..., Any] | None = None) -> NoReturn:
-    """Arguments: a scratch folder, then descriptors of the lifeline, the control socket and render sockets."""
+    """Arguments: a scratch folder, then descriptors of the lifeline, control and render sockets."""
     scratch, lifeline, *descriptors = sys.argv[1:]
     # A scheduler signals every process of a job. Only the runner decides how to stop.
     for number in STOP_SIGNALS:
