@@ -5,7 +5,6 @@ TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPEECH = "openai/whisper-tiny"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -48,4 +47,89 @@ def save_tiny_llama(folder):
     torch.manual_seed(0)
     LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_tiny_qwen_vl(folder):
+    """Qwen3-VL has native video, writes each frame's time into the prompt, and stacks encoder layers."""
+    import torch
+    import transformers as tf
+
+    special = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    plain = byte_tokenizer()
+    tokenizer = tf.Qwen2Tokenizer(vocab=plain.get_vocab(), merges=[], eos_token="</s>")
+    tokenizer.add_special_tokens({"additional_special_tokens": special})
+    start, end, image, video = tokenizer.convert_tokens_to_ids(special)
+    template = (
+        "{% for m in messages %}{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}"
+        "{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endfor %}:"
+    )
+    size = {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}
+    tf.Qwen3VLProcessor(
+        image_processor=tf.Qwen2VLImageProcessor(
+            patch_size=16, size=size, image_mean=[0.5] * 3, image_std=[0.5] * 3
+        ),
+        video_processor=tf.Qwen3VLVideoProcessor(size={**size, "longest_edge": 8 * 96 * 96}),
+        tokenizer=tokenizer,
+        chat_template=template,
+    ).save_pretrained(folder)
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [12, 10, 10],
+        "mrope_interleaved": True,
+    }
+    config = tf.Qwen3VLConfig(
+        text_config={
+            "vocab_size": len(tokenizer),
+            "hidden_size": 128,
+            "intermediate_size": 256,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 64,
+            "max_position_embeddings": 1024,
+            "initializer_range": 0.06,
+            "rope_parameters": rope,
+        },
+        vision_config={
+            "depth": 2,
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "num_heads": 2,
+            "out_hidden_size": 128,
+            "num_position_embeddings": 64,
+            "deepstack_visual_indexes": [0],
+        },
+        image_token_id=image,
+        video_token_id=video,
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+    )
+    torch.manual_seed(0)
+    tf.Qwen3VLForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
+def save_tiny_llava(folder):
+    """LLaVA is among the models that take stored encoder outputs in place of images."""
+    import torch
+    import transformers as tf
+
+    tokenizer = byte_tokenizer("<image>")
+    tf.LlavaProcessor(
+        image_processor=tf.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56),
+        tokenizer=tokenizer,
+        patch_size=14,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    ).save_pretrained(folder)
+    small = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = tf.LlavaConfig(
+        vision_config=tf.CLIPVisionConfig(image_size=56, patch_size=14, **small),
+        text_config=tf.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=256, **small),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    torch.manual_seed(0)
+    tf.LlavaForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
     return str(folder)

@@ -1,0 +1,81 @@
+"""Whisper, from a job that names only an audio column."""
+
+import io
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+import soxr
+import torch
+
+from omni_batch.config.load import ROOT
+from tests.engine.test_embeddings import V2_ON_CPU
+from tests.models import SPEECH
+from tests.reference import assert_close
+
+CLIPS = pq.read_table(ROOT / "jobs/data/speech.parquet").to_pylist()
+JOB = {"model": {"name": SPEECH}, "prompt": {"audio": "audio"}, "run": {"max_error_rate": 1}}
+
+
+def samples(clip, rate):
+    data, own_rate = soundfile.read(io.BytesIO(clip["audio"]["bytes"]), dtype="float32")
+    return soxr.resample(data, own_rate, rate)
+
+
+def wav(data, rate):
+    stream = io.BytesIO()
+    soundfile.write(stream, data, rate, format="WAV")
+    return stream.getvalue()
+
+
+def test_the_bundled_job_transcribes_speech(run_rows):
+    rows = run_rows("transcribe", output={"include": ["rendered_prompt"]})
+    for row, word in zip(rows, ("morning", "train", "window"), strict=True):
+        assert word in row["generation"]
+        assert "<|en|>" in row["rendered_prompt"]
+
+
+def test_long_stereo_and_broken_clips(run_rows):
+    first, second, third = (samples(clip, 48_000) for clip in CLIPS)
+    long = np.concatenate([first, *[second] * 7, third])
+    assert len(long) > 32 * 48_000
+    data = [wav(np.stack([long, long], 1), 48_000), b"not audio", None]
+
+    joined, broken, missing = run_rows(JOB, [{"audio": each} for each in data])
+
+    assert "morning" in joined["generation"] and "window" in joined["generation"]
+    assert (broken["error_stage"], missing["error_stage"]) == ("decode", "read")
+
+
+def test_a_named_language_is_used_as_it_is(run_rows):
+    output = {"include": ["rendered_prompt"]}
+    (row,) = run_rows(JOB, CLIPS[:1], prompt={"language": "de"}, sampling={"max_tokens": 2}, output=output)
+    assert "<|de|>" in row["rendered_prompt"]
+
+
+@pytest.mark.parametrize("runner", ["v1", "v2"])
+def test_embeddings_match_transformers(run_rows, monkeypatch, runner):
+    from transformers import WhisperModel, WhisperProcessor
+
+    if runner == "v2":
+        monkeypatch.syspath_prepend(V2_ON_CPU)
+    clips = [samples(clip, 16_000) for clip in CLIPS[:2]]
+    rows = run_rows(
+        JOB,
+        [{"audio": wav(clip, 16_000)} for clip in clips],
+        engine={"seed": 2} if runner == "v2" else {},
+        sampling={"max_tokens": 4},
+        embeddings={"sound": {"of": "encoder"}, "words": {"span": "output"}},
+        output={"include": ["prompt_token_ids", "output_token_ids"]},
+    )
+
+    model, processor = WhisperModel.from_pretrained(SPEECH), WhisperProcessor.from_pretrained(SPEECH)
+    for clip, row in zip(clips, rows, strict=True):
+        heard, _ = soundfile.read(io.BytesIO(wav(clip, 16_000)), dtype="float32")
+        features = processor(heard, sampling_rate=16_000, return_tensors="pt").input_features
+        ids = torch.tensor([row["prompt_token_ids"] + row["output_token_ids"][:-1]])
+        with torch.no_grad():
+            output = model(features, decoder_input_ids=ids)
+        assert_close(row["sound"], output.encoder_last_hidden_state.mean(1))
+        assert_close(row["words"], output.last_hidden_state[0, row["num_prompt_tokens"] :].mean(0))
