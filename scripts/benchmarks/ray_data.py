@@ -1,0 +1,67 @@
+"""The same job on Ray Data LLM. Arguments: job file, result file."""
+
+import base64
+import json
+import sys
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def main():
+    import ray
+    import torch
+    from ray.data.llm import build_processor, vLLMEngineProcessorConfig
+
+    job = json.loads(Path(sys.argv[1]).read_text())
+    has_images, engine, on_cpu = "images" in job["prompt"], job["engine"], {}
+    if not torch.cuda.is_available():
+        engine = engine | {"distributed_executor_backend": "mp"}
+        on_cpu = {"placement_group_config": {"bundle_per_worker": {"CPU": 1, "GPU": 0}}}
+    # Each of its stages reserves a CPU, and with fewer than these it waits for ever.
+    ray.init(num_cpus=max(8, torch.get_num_threads()), include_dashboard=False)
+
+    def request(row):
+        content = row["text"]
+        if has_images:
+            url = "data:image/jpeg;base64," + base64.b64encode(row["image"]).decode()
+            content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": content}]
+        return {"messages": [{"role": "user", "content": content}], "sampling_params": job["sampling"]}
+
+    def answer(row):
+        return {
+            "row": row["row"],
+            "prompt": list(row["prompt_token_ids"]),
+            "answer": list(row["generated_tokens"]),
+            "arrived": row["metrics"]["arrival_time"],
+            "done": time.time(),
+        }
+
+    config = vLLMEngineProcessorConfig(
+        model_source=job["model"]["name"],
+        engine_kwargs=engine,
+        log_engine_metrics=False,
+        prepare_multimodal_stage={"enabled": has_images, "chat_template_content_format": "openai"},
+        **on_cpu,
+    )
+    table = pq.read_table(job["source"]["path"])
+    table = table.append_column("row", pa.array(range(len(table))))
+    blocks = [pa.Table.from_batches([batch]) for batch in table.to_batches(config.batch_size)]
+    done = build_processor(config, preprocess=request, postprocess=answer)(
+        ray.data.from_arrow(blocks)
+    ).take_all()
+
+    done.sort(key=lambda row: row["row"])
+    result = {
+        # From the engine's first request, which leaves out what Ray prepared while the model loaded.
+        "seconds": max(row["done"] for row in done) - min(row["arrived"] for row in done),
+        "prompts": [list(map(int, row["prompt"])) for row in done],
+        "answers": [list(map(int, row["answer"])) for row in done],
+    }
+    Path(sys.argv[2]).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
