@@ -32,7 +32,7 @@ def synthetic_source() -> SimpleNamespace:
     }
     schema = pa.schema({"text": pa.string()})
     return SimpleNamespace(
-        files=files, num_rows=ROWS, schema=schema, revision=None, snapshot=lambda: snapshot
+        files=files, num_rows=ROWS, schema=schema, format="parquet", revision=None, snapshot=lambda: snapshot
     )
 
 
