@@ -21,8 +21,8 @@ def weightless(tiny_model, tmp_path_factory):
     return str(shutil.copytree(tiny_model, folder, ignore=shutil.ignore_patterns("*.safetensors")))
 
 
-def unless_skipped(q):
-    return q != "skip"
+def unless_skipped(row):
+    return row["q"] != "skip"
 
 
 def test_a_small_job_is_foretold_exactly(tmp_path, tiny_model, run_rows, capfd):
