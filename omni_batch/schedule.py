@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple
@@ -28,6 +28,9 @@ MAX_CARRIED_BYTES = 1 << 30
 BATCH_TASKS, BATCH_BYTES = 64, 256 << 10
 
 _task_ids = count()
+
+# Called as a block fills, with the share filled. It may wait, to hold the reading back.
+Pace = Callable[[float], None]
 
 
 @dataclass(slots=True, eq=False)
@@ -72,6 +75,7 @@ class Block:
         self._media: dict[Media, Media] = {}
         self._groups: deque[list[Task]] = deque()
         self.num_rows = self.num_bytes = self.carried_bytes = 0
+        self.share_left = 1.0
 
     def add(self, carried: pa.Table, prompts: list[Prompt | RowError]) -> None:
         for position, prompt in enumerate(prompts, self.num_rows):
@@ -106,6 +110,7 @@ class Block:
         """Prompts are let go as their batches leave."""
         for batch in _batched(self._groups.popleft() for _ in range(len(self._groups))):
             carried = self._tables[0].take([position for task in batch for position in task.positions])
+            self.share_left -= len(carried) / self.num_rows
             places = count()
             for task in batch:
                 task.carried, task.positions = carried, [next(places) for _ in task.positions]
@@ -129,6 +134,7 @@ def blocks(
     salt: bytes,
     max_rows: int,
     max_bytes: int,
+    pace: Pace = lambda filled: None,
 ) -> Iterator[Block]:
     block = Block(stage, salt)
     for carried, prompts in inputs:
@@ -137,10 +143,12 @@ def blocks(
             yield block
             block = Block(stage, salt)
         block.add(carried, prompts)
-        if block.num_rows >= max_rows or block.num_bytes >= max_bytes:
-            block.arrange()
-            yield block
-            block = Block(stage, salt)
+        if (filled := max(block.num_rows / max_rows, block.num_bytes / max_bytes)) < 1:
+            pace(filled)
+            continue
+        block.arrange()
+        yield block
+        block = Block(stage, salt)
     if block.num_rows:
         block.arrange()
         yield block

@@ -100,7 +100,7 @@ class OutputConfig(Section):
     format: Literal["parquet", "arrow"] = "parquet"
     """Format of the part files."""
     keep: Literal["all"] | Names | None = Field(default=None, union_mode="left_to_right")
-    """Input columns to copy; by default all but embedded media and tensors."""
+    """A list of input columns to copy, or all; by default all but embedded media and tensors."""
     include: list[Include] = []
     """Further columns to write."""
     prefix: str = ""
@@ -131,13 +131,13 @@ class RunConfig(Section):
     reuse: Names = []
     """Earlier output folders. A row whose request is unchanged is copied from them."""
     shard: str = "0/1"
-    """`i/n`: do the i-th of n equal ranges of rows, counting from 0."""
+    """`i/n`: do the i-th of n equal ranges of rows, counting from 0. `auto` asks Slurm or Kubernetes."""
     render_processes: PositiveInt | None = None
     """Processes that decode and render; by default chosen from the cores granted."""
     lookahead_rows: PositiveInt = 200_000
     """Rows looked at together to find duplicates, shared media and shared prefixes."""
     lookahead_mb: PositiveInt = 512
-    """Memory for those rows, undecoded. Two such blocks are held at a time."""
+    """Memory for those rows, undecoded."""
     window_mb: PositiveInt | None = None
     """Memory for rendered requests waiting in or for the engine; by default a quarter of that granted."""
     max_restarts: NonNegativeInt = 8

@@ -12,9 +12,10 @@ from vllm.renderers.hf import ChatTemplateResolutionError
 from omni_batch.config import Stage
 from omni_batch.engine import internals
 from omni_batch.engine.arguments import vllm_config
+from omni_batch.engine.media import encoder_width
 from omni_batch.engine.outputs import reasoning_parser
 from omni_batch.engine.parameters import Parameters, has_labels
-from omni_batch.engine.render import RowRenderer, encoder_width, one_thread
+from omni_batch.engine.render import RowRenderer, one_thread
 from omni_batch.engine.speech import Transcriber
 from omni_batch.errors import JobError, RowError
 from omni_batch.omni import omni_renderer

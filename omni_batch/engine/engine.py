@@ -15,7 +15,7 @@ from omni_batch.engine.outputs import Outputs
 from omni_batch.engine.parameters import Parameters
 from omni_batch.engine.render import Request
 from omni_batch.engine.speech import with_decoder_tokens
-from omni_batch.errors import JobError, RowError, RunError, suggest
+from omni_batch.errors import JobError, RowError, RunError
 from omni_batch.omni import OmniProcessor
 from omni_batch.plan import adapter_folder
 from omni_batch.records import Result
@@ -31,6 +31,7 @@ class Flight:
     engine_ids: list[str] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     unfinished: int = 0
+    params: Any = None  # of its latest engine request
 
 
 class Engine:
@@ -133,9 +134,6 @@ class Engine:
 
     def _submit(self, flight: Flight, piece: dict[str, Any], params: Any) -> None:
         request = flight.request
-        if request.adapter is not None and request.adapter not in self._adapters:
-            hint = suggest(request.adapter, self._adapters)
-            raise ValueError(f"adapter {request.adapter!r} is not in model.adapters.{hint}")
         if "second_text_start" in piece:
             params = copy.copy(params)
             params.extra_kwargs = {"compressed_token_type_ids": piece["second_text_start"]}
@@ -146,6 +144,7 @@ class Engine:
         flight.engine_ids.append(engine_id)
         flight.outputs.append(None)
         flight.unfinished += 1
+        flight.params = params
 
     def _transcribe(self, flight: Flight) -> None:
         """Put the language that the model chose into each piece, and send the row in again."""
@@ -178,7 +177,9 @@ class Engine:
             if None in captures:
                 raise RowError("engine", "the captured states do not line up with the row's tokens and media")
             samples = [
-                self._outputs.columns(flight.outputs[start : start + size], captures[start : start + size])
+                self._outputs.columns(
+                    flight.outputs[start : start + size], captures[start : start + size], flight.params
+                )
                 for start in range(0, len(captures), size)
             ]
         except RowError as error:

@@ -85,6 +85,18 @@ class WorkerHooks:
             self._record(self._capture, scheduled)
         return output
 
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        """V1 draws a token for a half-read prompt, drops it, and rewinds the request's seeded generator.
+
+        A CPU's generator cannot be rewound, which kills the engine. So it is kept out of that draw.
+        """
+        runner = self.model_runner
+        generators = {} if self._is_v2 or self.device.type != "cpu" else runner.input_batch.generators
+        aside = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+        output = super().sample_tokens(*args, **kwargs)  # type: ignore[misc]
+        generators.update(aside)
+        return output
+
     @torch.inference_mode()
     def start_capture(self, wanted: dict[str, dict[str, Any]]) -> bool:
         """Returns whether requests may read the prefix cache."""

@@ -13,7 +13,7 @@ from vllm.utils import length_from_prompt_token_ids_or_embeds
 from omni_batch.engine.checks import checked_renderer, checked_widths
 from omni_batch.engine.parameters import Parameters
 from omni_batch.engine.render import Request, RowRenderer
-from omni_batch.errors import JobError, RowError, RunError, suggest
+from omni_batch.errors import JobError, RowError, RunError
 from omni_batch.omni import OmniProcessor
 from omni_batch.worker.measures import Findings, Measure, Order
 from omni_batch.worker.messages import EngineSpec, Launch, Settings
@@ -45,15 +45,12 @@ def findings(order: Order) -> Findings:
 
 class Gauge:
     def __init__(self, renderer: Any, settings: Settings) -> None:
-        self._renderer, self._adapters = renderer, settings.stage.model.adapters
+        self._renderer = renderer
         self._processor = OmniProcessor(renderer.config, renderer)
         self._parameters = Parameters(renderer.model_config, settings)
         self._blocks: set[int] = set()
 
     def measure(self, request: Request, is_spelt: bool) -> Measure | RowError:
-        if (name := request.adapter) is not None and name not in self._adapters:
-            problem = f"adapter {name!r} is not in model.adapters.{suggest(name, self._adapters)}"
-            return RowError("validate", problem)
         try:
             params, *others = self._parameters.for_row(request.sampling, request.identity)
             task = "generate" if isinstance(params, SamplingParams) else params.task

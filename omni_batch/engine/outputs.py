@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from vllm import PoolingRequestOutput, RequestOutput
+from vllm import PoolingRequestOutput, RequestOutput, SamplingParams
 from vllm.model_executor.model_loader import get_model_cls
 
 from omni_batch.config import Embedding, Stage
@@ -19,10 +19,10 @@ class Outputs:
         self._renderer, self._stage, self._include = renderer, settings.stage, settings.include
         self._split_reasoning = reasoning_parser(renderer, settings.stage)
 
-    def columns(self, outputs: list[Any], captures: list[dict[str, Any]]) -> dict[str, Any]:
+    def columns(self, outputs: list[Any], captures: list[dict[str, Any]], params: Any) -> dict[str, Any]:
         prompt_ids = [token for output in outputs for token in output.prompt_token_ids]
         generates = self._stage.task == "generate"
-        columns = self._generated(outputs) if generates else self._pooled(outputs)
+        columns = self._generated(outputs, params) if generates else self._pooled(outputs)
         columns["num_prompt_tokens"] = len(prompt_ids)
         if "prompt_token_ids" in self._include:
             columns["prompt_token_ids"] = prompt_ids
@@ -36,7 +36,7 @@ class Outputs:
             columns[name] = _embedding(name, embedding, [capture[name] for capture in captures])
         return columns
 
-    def _generated(self, outputs: list[RequestOutput]) -> dict[str, Any]:
+    def _generated(self, outputs: list[RequestOutput], params: SamplingParams) -> dict[str, Any]:
         answers = [output.outputs[0] for output in outputs]
         reasons = [answer.finish_reason for answer in answers]
         if failed := {"error", "abort"}.intersection(reasons):
@@ -57,11 +57,13 @@ class Outputs:
             columns["output_token_ids"] = token_ids
         if "logprobs" in self._include:
             columns["logprobs"] = [
-                row for each in answers for row in _logprobs(each.token_ids, each.logprobs)
+                row for each in answers for row in _logprobs(each.token_ids, each.logprobs, params.logprobs)
             ]
         if "prompt_logprobs" in self._include:
             columns["prompt_logprobs"] = [
-                row for each in outputs for row in _logprobs(each.prompt_token_ids, each.prompt_logprobs)
+                row
+                for each in outputs
+                for row in _logprobs(each.prompt_token_ids, each.prompt_logprobs, params.prompt_logprobs)
             ]
         return columns
 
@@ -93,7 +95,7 @@ def reasoning_parser(renderer: Any, stage: Stage) -> Split | None:
     return lambda text: parser.extract_reasoning(text, request)
 
 
-def _logprobs(token_ids: list[int], positions: Any) -> list[dict[str, Any]]:
+def _logprobs(token_ids: list[int], positions: Any, likeliest: int | None) -> list[dict[str, Any]]:
     def entry(token_id: int, found: Any) -> dict[str, Any]:
         return {
             "token_id": token_id,
@@ -107,9 +109,9 @@ def _logprobs(token_ids: list[int], positions: Any) -> list[dict[str, Any]]:
         if not candidates:  # nothing predicts a prompt's first token
             rows.append({"token_id": token_id})
             continue
-        # vLLM adds the chosen token to the k likeliest; it is among them only if no rank is skipped.
+        # vLLM adds the chosen token to the likeliest, with a rank that it may share with one of them.
         ranked = sorted((entry(*item) for item in candidates.items()), key=lambda each: each["rank"])
-        top = [each for each in ranked if each["token_id"] != token_id or each["rank"] <= len(ranked)]
+        top = ranked if likeliest == -1 else ranked[:likeliest]
         rows.append(entry(token_id, candidates[token_id]) | {"top": top})
     return rows
 

@@ -15,18 +15,19 @@ from vllm.renderers.inputs.preprocess import parse_model_prompt
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
-from omni_batch.engine.media import MediaLoader, encoder_width
+from omni_batch.engine.media import MediaLoader
 from omni_batch.engine.parameters import has_labels
 from omni_batch.engine.speech import LanguageSlot, Transcriber
-from omni_batch.errors import RowError
+from omni_batch.errors import RowError, suggest
 from omni_batch.omni.payload import from_raw_bytes, raw_bytes, to_torch, unpack
 from omni_batch.records import Prompt
 from omni_batch.worker.messages import Settings, Work
 
-__all__ = ["TENSOR_REDUCERS", "Request", "RowRenderer", "encoder_width", "one_thread"]
-
 TENSOR_REDUCERS: dict[type, Callable[[Any], Any]] = {
-    torch.Tensor: lambda t: (from_raw_bytes, (pickle.PickleBuffer(raw_bytes(t).data), tuple(t.shape), t.dtype))
+    torch.Tensor: lambda t: (
+        from_raw_bytes,
+        (pickle.PickleBuffer(raw_bytes(t).data), tuple(t.shape), t.dtype),
+    )
 }
 
 
@@ -95,7 +96,9 @@ class RowRenderer:
         return rendered
 
     def _fill(self, request: Request, settings: Settings, prompt: Prompt) -> None:
-        config = settings.stage.prompt
+        config, adapters = settings.stage.prompt, settings.stage.model.adapters
+        if (name := request.adapter) is not None and name not in adapters:
+            raise RowError("validate", f"adapter {name!r} is not in model.adapters.{suggest(name, adapters)}")
         extras = dict(prompt.extras or {})
         if "mm_processor_kwargs" in extras:
             extras["mm_processor_kwargs"] = unpack(extras["mm_processor_kwargs"])

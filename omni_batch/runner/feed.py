@@ -2,8 +2,9 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -11,12 +12,14 @@ from omni_batch.errors import RowError
 from omni_batch.media.fetch import Fetcher
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Prompt
-from omni_batch.schedule import Block, Task, request_digest
+from omni_batch.schedule import Block, Pace, Task, request_digest
 
 # Batches being fetched or ready. At 100 ms a URL, that is about 500 a second.
 DEPTH = 48
 # Every part in view gets a journal file at each commit.
 PARTS_IN_VIEW = 64
+# The share of a block that is still to go out when the next is full, which gives time to sort that one.
+OVERLAP = 0.1
 
 
 def rows_in_view(plan: Plan) -> int:
@@ -31,14 +34,16 @@ def source_fetcher(plan: Plan) -> Fetcher:
 
 
 class Feed:
-    def __init__(self, blocks: Iterator[Block], fetcher: Fetcher, salt: bytes) -> None:
+    def __init__(self, blocks: Callable[[Pace], Iterator[Block]], fetcher: Fetcher, salt: bytes) -> None:
         self.exhausted = False
         self._fetcher, self._salt = fetcher, salt
         self._ready: queue.SimpleQueue[list[Task] | BaseException | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(DEPTH)
         self._pool = ThreadPoolExecutor(DEPTH, "fetch")
         self._closed = False
-        threading.Thread(target=self._reporting_failure, args=(self._produce, blocks), daemon=True).start()
+        self._leaving: Block | None = None
+        work = (self._produce, blocks(self._pace))
+        threading.Thread(target=self._reporting_failure, args=work, daemon=True).start()
 
     def get(self) -> list[Task] | None:
         """The next batch, or None if there is none just now."""
@@ -59,6 +64,7 @@ class Feed:
     def _produce(self, blocks: Iterator[Block]) -> None:
         upcoming: Future[Block | None] = self._pool.submit(next, blocks, None)
         while (block := upcoming.result()) is not None:
+            self._leaving = block
             upcoming = self._pool.submit(next, blocks, None)  # read while this one is being computed
             for batch in block.batches():
                 self._room.acquire()
@@ -70,6 +76,13 @@ class Feed:
                     self._ready.put(batch)
         self._pool.shutdown()
         self._ready.put(None)
+
+    def _pace(self, filled: float) -> None:
+        """The next block grows only as the one before it empties."""
+        while self._leaving and self._leaving.share_left + filled > 1 + OVERLAP and not self._closed:
+            time.sleep(0.01)
+        if self._closed:
+            raise CancelledError
 
     def _fetch(self, batch: list[Task]) -> None:
         fetch = cache(self._fetcher.fetch)

@@ -1,6 +1,7 @@
 """After a worker is lost: what to send again, and how to find a row that keeps killing it."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 
 from omni_batch.errors import RowError, RunError
 from omni_batch.records import Result
@@ -20,17 +21,29 @@ class Recovery:
     """
 
     def __init__(self, max_restarts: int) -> None:
-        self.restarts = 0
         self.again: deque[list[Task]] = deque()
-        self.waves: deque[list[Task]] = deque()
+        self._isolating = False
+        self._waves: deque[list[Task]] = deque()
         self._max_restarts = max_restarts
         self._in_a_row = self._failed_starts = 0
         self._present: Counter[int] = Counter()
         self._alone: Counter[int] = Counter()
         self._guilty: list[tuple[Task, str]] = []
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.again or self._waves)
+
+    def next_batch(self, fresh: Callable[[], list[Task] | None], is_idle: bool) -> list[Task] | None:
+        """What to send now, if anything. `fresh` gives rows that have not been sent yet."""
+        if (self._waves or self._isolating) and not is_idle:
+            return None
+        self._isolating = bool(self._waves)
+        if self._waves:
+            return self._waves.popleft()
+        return self.again.popleft() if self.again else fresh()
+
     def note_loss(self, cause: str, in_flight: list[Task], suspects: list[Task], was_loaded: bool) -> None:
-        self.restarts += 1
         self._in_a_row += 1
         self._failed_starts = 0 if was_loaded or suspects else self._failed_starts + 1
         if self._in_a_row > self._max_restarts or self._failed_starts >= FAILED_STARTS:
@@ -43,7 +56,7 @@ class Recovery:
             if self._alone[suspects[0].id] > 1:
                 self._guilty.append((suspects[0], cause))
                 return
-        self.waves.extendleft(_split(repeated, -(-len(repeated) // NARROWING) or 1))
+        self._waves.extendleft(_split(repeated, -(-len(repeated) // NARROWING) or 1))
 
     def note_success(self) -> list[tuple[Task, Result]]:
         """The engine works. Returns the rows that may now be blamed."""

@@ -1,6 +1,6 @@
 """Finished tasks as output rows: one for each sample of each row that waited for them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,15 @@ from omni_batch.plan import Plan
 from omni_batch.records import Filtered, Result
 from omni_batch.runner.derived import Columns, with_derived
 from omni_batch.schedule import Task, sampling_option
+from omni_batch.secrets import redactor
 from omni_batch.sinks.columns import identity_fields, output_schema, result_columns, stage_fields
 from omni_batch.sinks.ledger import INDEX
 from omni_batch.worker.messages import Widths
 
 # vLLM's own limit on `n`. A row that asks for more has failed, and gets one error row.
 MAX_SAMPLES = 16_384
+
+Finished = list[tuple[Task, Result]]
 
 
 def row_identities(job: Job, batch: list[Task]) -> Iterator[str]:
@@ -29,18 +32,19 @@ def row_identities(job: Job, batch: list[Task]) -> Iterator[str]:
         yield f"{files[task.positions[0]]}:{rows[task.positions[0]]}"
 
 
-def results_table(plan: Plan, number: int, widths: Widths, finished: list[tuple[Task, Result]]) -> pa.Table:
+def results_table(plan: Plan, number: int, widths: Widths, finished: Finished) -> pa.Table:
     job, stage = plan.job, plan.job.stages[number]
-    by_batch: dict[int, list[tuple[Task, Result]]] = {}
+    by_batch: dict[int, Finished] = {}
     for task, result in finished:
         by_batch.setdefault(id(task.carried), []).append((task, result))
 
+    redact = redactor(job)
     tables, samples = [], []
     sample_numbers: list[int] = []
     for group in by_batch.values():
         positions = []
         for task, result in group:
-            answers = _samples(stage, task, result)
+            answers = _samples(stage, task, result, redact)
             for position in task.positions:
                 positions += [position] * len(answers)
                 samples += answers
@@ -70,12 +74,12 @@ def output_table(
     return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
 
 
-def _samples(stage: Stage, task: Task, result: Result) -> list[dict[str, Any]]:
+def _samples(stage: Stage, task: Task, result: Result, redact: Callable[[str], str]) -> list[dict[str, Any]]:
     samples = result.samples
     if result.error:
         count = sampling_option(stage, task.prompt, "n")
         # An error can quote its row, and JSON text can hold half of a surrogate pair.
-        message = result.error.message.encode(errors="backslashreplace").decode()
+        message = redact(result.error.message).encode(errors="backslashreplace").decode()
         failure = {"error": message, "error_stage": result.error.stage}
         outcome: dict[str, Any] = {"filtered": True} if isinstance(result.error, Filtered) else failure
         samples = [outcome] * (count if isinstance(count, int) and 0 < count <= MAX_SAMPLES else 1)

@@ -6,10 +6,9 @@ from typing import Any
 from omni_batch.config import Stage
 from omni_batch.errors import RowError
 from omni_batch.records import Prompt, Result
+from omni_batch.runner.results import Finished
 from omni_batch.schedule import BATCH_TASKS, Task, sampling_option
 from omni_batch.worker.messages import Work
-
-Finished = list[tuple[Task, Result]]
 
 
 class Turns:

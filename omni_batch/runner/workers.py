@@ -24,7 +24,7 @@ class Workers:
             Settings(stage, included(job, stage), job.limits) for stage in job.stages[number:]
         )
         worker = self._worker
-        if worker and worker.engine.serves(settings.stage):
+        if worker and not worker.closed and worker.engine.serves(settings.stage):
             worker.run, worker.log = job.run, log
             if worker.settings != settings:
                 worker.use(settings)

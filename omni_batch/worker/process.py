@@ -39,7 +39,7 @@ class Worker:
         self.engine, self.settings = launch.engine, launch.settings
         self.run, self.log = run, log
         self.widths: Widths | None = None  # known once the worker has accepted the settings
-        self.loaded = False
+        self.loaded = self.closed = False
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[list[Work] | None] = queue.SimpleQueue()
         self._rendering: dict[Channel, tuple[float, list[Work]]] = {}
@@ -117,6 +117,9 @@ class Worker:
         return reports
 
     def close(self) -> None:
+        if self.closed:  # its process id may be another's by now
+            return
+        self.closed = True
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):

@@ -12,11 +12,10 @@ def play(tasks, kills, max_restarts=8):
     """Run until every task has succeeded or been blamed. `kills` says whether a batch ends the engine."""
     recovery, succeeded, blamed = Recovery(max_restarts), [], []
     recovery.again.append(tasks)
-    while recovery.waves or recovery.again:
-        if recovery.waves:
-            batch = recovery.waves.popleft()
-        else:
-            batch = [task for _ in range(len(recovery.again)) for task in recovery.again.popleft()]
+    while recovery.has_work:
+        batch = []
+        while more := recovery.next_batch(lambda: None, is_idle=not batch):
+            batch += more
         if kills(batch):
             recovery.note_loss("it died", batch, batch, was_loaded=True)
         else:

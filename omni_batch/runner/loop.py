@@ -1,0 +1,101 @@
+"""The main loop: send tasks to the worker, take its results, commit them, and replace it if it is lost."""
+
+import time
+from collections.abc import Callable
+
+from omni_batch.errors import RunError
+from omni_batch.records import Prompt, Result
+from omni_batch.runner.feed import Feed
+from omni_batch.runner.progress import Meter
+from omni_batch.runner.recovery import Recovery
+from omni_batch.runner.results import Finished
+from omni_batch.runner.turns import Turns
+from omni_batch.schedule import Task
+from omni_batch.worker.messages import Widths
+from omni_batch.worker.process import Worker, WorkerLost
+
+POLL_S = 0.02
+COMMIT_INTERVAL_S = 0.5
+# Rows that fail before the worker never fill its window, so this holds them back instead.
+MAX_UNCOMMITTED = 10_000
+
+
+class Loop:
+    def __init__(
+        self,
+        start_worker: Callable[[], Worker],
+        identities: Callable[[list[Task]], list[str]],
+        commit: Callable[[Widths, Finished], None],
+        turns: Turns,
+        recovery: Recovery,
+        meter: Meter,
+    ) -> None:
+        self._start_worker, self._identities, self._commit = start_worker, identities, commit
+        self._turns, self._recovery, self._meter = turns, recovery, meter
+        self._worker = start_worker()
+        self._in_flight: dict[int, Task] = {}
+        self._finished: Finished = []
+
+    def run(self, feed: Feed) -> None:
+        recovery, committed = self._recovery, time.monotonic()
+        while not feed.exhausted or self._in_flight or recovery.has_work or not self._worker.widths:
+            self._dispatch(feed)
+            try:
+                self._collect()
+            except WorkerLost as lost:
+                self._recover(lost)
+            if time.monotonic() - committed > COMMIT_INTERVAL_S:
+                self.commit()
+                committed = time.monotonic()
+            self._meter.show(self._worker.loaded)
+        if (cause := recovery.undecided_cause) and not self._meter.successes:
+            raise RunError(f"{cause}, and no row has succeeded.")
+        self._finish(recovery.note_success())
+
+    def commit(self) -> None:
+        """The output's schema is not known until the worker has seen the model's configuration."""
+        if self._finished and self._worker.widths:
+            finished, self._finished = self._finished, []
+            self._commit(self._worker.widths, finished)
+
+    def _dispatch(self, feed: Feed) -> None:
+        while self._worker.widths and self._worker.has_room and len(self._finished) < MAX_UNCOMMITTED:
+            if not (batch := self._recovery.next_batch(feed.get, is_idle=not self._in_flight)):
+                return
+            works = []
+            for task, identity in zip(batch, self._identities(batch), strict=True):
+                if isinstance(task.prompt, Prompt):
+                    self._in_flight[task.id] = task
+                    works.append(self._turns.work(task, identity))
+                else:
+                    self._finish([(task, Result(task.id, error=task.prompt))])
+            if works:
+                self._worker.submit(works)
+
+    def _collect(self) -> None:
+        for report in self._worker.poll(POLL_S, expecting=bool(self._in_flight)):
+            self._meter.note_wait(report.waited_s, "render" if self._worker.is_rendering else "read")
+            answered = [(self._in_flight.pop(result.task_id), result) for result in report.results]
+            finished, next_turns = self._turns.advance(answered)
+            self._recovery.again += next_turns
+            self._finish(finished)
+            if any(result.error is None for result in report.results):
+                self._finish(self._recovery.note_success())
+
+    def _finish(self, finished: Finished) -> None:
+        self._finished += finished
+        for task, result in finished:
+            self._meter.count(result, len(task.positions))
+
+    def _recover(self, lost: WorkerLost) -> None:
+        self._worker.close()
+        self.commit()
+        in_flight, self._in_flight = list(self._in_flight.values()), {}
+        if lost.rendering is None:
+            suspects = in_flight if self._worker.loaded else []
+        else:
+            ids = {work.task_id for work in lost.rendering}
+            suspects = [task for task in in_flight if task.id in ids]
+        self._recovery.note_loss(str(lost), in_flight, suspects, self._worker.loaded)
+        self._meter.note_restart(str(lost))
+        self._worker = self._start_worker()
