@@ -20,6 +20,7 @@ from omni_batch.cluster.devices import gpus_per_replica
 from omni_batch.cluster.meter import SharedMeter
 from omni_batch.config import Job
 from omni_batch.errors import JobError, RunError, Stopped
+from omni_batch.hardware import granted_cores
 from omni_batch.plan import Plan
 from omni_batch.runner.job import run_job
 from omni_batch.runner.log import LOGS
@@ -41,7 +42,10 @@ class Task:
         self.counts: Counter[str] = Counter()  # over all its requeues
 
     def __call__(self) -> Outcome:
-        meter, warned = SharedMeter(), []
+        job, meter, warned = self._job(), SharedMeter(), []
+        # Not every Slurm confines a task to its cores, and the local launcher never does.
+        share = str(max(granted_cores() // job.cluster.tasks, 1))
+        os.environ["OMNI_BATCH_CORES"] = os.environ.get("SLURM_CPUS_ON_NODE", share)
 
         def stop(number: int, _: object) -> None:
             warned.append(number)
@@ -52,7 +56,7 @@ class Task:
         signal.signal(signal.SIGUSR1, lambda *_: None)
         error: Exception | None = None
         try:
-            run_job(self._job(), meter)
+            run_job(job, meter)
         except (JobError, RunError, Stopped) as caught:
             print(f"omni_batch: {caught}", file=sys.stderr)
             error = caught

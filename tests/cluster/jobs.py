@@ -16,16 +16,16 @@ from omni_batch.sinks.layout import STAGES, parse_span
 from omni_batch.sinks.lease import leases
 
 ROWS = 120
-TOKENS = 48
+TOKENS = 64
 PATIENCE_S = 400
 
 
 def write_job(folder, model):
-    """Two rows at a time, so that a test can catch a replica in the middle of its unit."""
+    """One row at a time, so that a test can catch a replica in the middle of its unit."""
     (folder / "rows.jsonl").write_text("".join(json.dumps({"n": n}) + "\n" for n in range(ROWS)))
     job = {
         "model": {"name": model},
-        "engine": {"max_model_len": 256, "max_num_seqs": 2},
+        "engine": {"max_model_len": 256, "max_num_seqs": 1},
         "source": {"path": str(folder / "rows.jsonl")},
         "prompt": {"text": "{{ 'x' * n }}"},
         "sampling": {"temperature": 0, "max_tokens": TOKENS, "ignore_eos": True},

@@ -9,6 +9,8 @@ import sys
 import psutil
 import pytest
 
+from omni_batch.sinks.folder import Folder
+from omni_batch.sinks.lease import leases
 from omni_batch.status import job_status
 from tests.cluster.jobs import (
     ROWS,
@@ -20,11 +22,10 @@ from tests.cluster.jobs import (
     started,
     summary,
     wait_for,
-    write_job,
 )
 
 
-def test_replicas_stop_on_a_signal_and_resume_as_another_sharding(job, output):
+def test_replicas_stop_on_a_signal_and_resume_in_other_units(job, output):
     with started(job, "cluster.replicas=2", "cluster.unit_rows=40") as process:
         holder = wait_for(lambda: at_work(output), process)[0]
         family, replicas = process.children(recursive=True), process.children()
@@ -45,8 +46,7 @@ def test_replicas_stop_on_a_signal_and_resume_as_another_sharding(job, output):
     # From Python, in a script with no `__main__` guard.
     script = job.with_name("script.py")
     script.write_text(
-        "import omni_batch\n"
-        f"omni_batch.run({str(job)!r}, cluster={{'replicas': 2, 'unit_rows': 15}}, run={{'shard': '0/1'}})"
+        f"import omni_batch\nomni_batch.run({str(job)!r}, cluster={{'replicas': 2, 'unit_rows': 15}})"
     )
     shown = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stderr
     assert_each_row_once(output)
@@ -87,14 +87,16 @@ def test_replicas_keep_to_their_shard_and_do_not_outlive_the_runner(job, output)
 @pytest.mark.parametrize(
     ("harm", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "no sign of life")]
 )
-def test_a_lost_replica_is_replaced_a_bounded_number_of_times(tmp_path, tiny_model, output, harm, cause):
-    job = write_job(tmp_path, tiny_model)
+def test_a_lost_replica_is_replaced_a_bounded_number_of_times(job, output, harm, cause):
     arguments = ("cluster.replicas=2", "cluster.silence_timeout_s=4", "run.max_restarts=1")
     harmed = []
 
     def next_victim():
-        workers = job_status(str(output))["workers"] if (output / ".omni_batch/plan.json").exists() else []
-        return next((w["pid"] for w in workers if w["rows"][0] == 0 and w["pid"] not in harmed), None)
+        """Replica 0, once it has taken a unit."""
+        holders = {held.pid for held in leases(Folder(str(output)))} - set(harmed)
+        for child in process.children():
+            if child.pid in holders and child.environ()["VLLM_CACHE_ROOT"].endswith("-0"):
+                return child.pid
 
     with started(job, *arguments) as process:
         for _ in range(2):
