@@ -11,7 +11,7 @@ import time
 import traceback
 from contextlib import closing, redirect_stderr, suppress
 from dataclasses import replace
-from typing import NoReturn
+from typing import NoReturn, TextIO, cast
 
 from omni_batch.cluster.meter import SharedMeter
 from omni_batch.cluster.replica import BEAT_S, Beat, Unit
@@ -40,8 +40,11 @@ class _Parent:
 
     def _beat(self) -> None:
         while True:
+            loaded, due = self._meter.loaded, time.monotonic() + BEAT_S
             self.tell()
-            time.sleep(BEAT_S)
+            # The parent times start-up by when it hears that an engine has loaded.
+            while self._meter.loaded == loaded and time.monotonic() < due:
+                time.sleep(BEAT_S / 20)
 
     def _listen(self) -> None:
         with suppress(OSError):
@@ -60,7 +63,8 @@ def main() -> NoReturn:
     plan: Plan = pickle.loads(start.plan)
     meter = SharedMeter()
     parent = _Parent(channel, meter)
-    with closing(Log(plan, share.index)) as log, redirect_stderr(log), keep_engine(), workers() as pool:
+    log = Log(plan, share.index)
+    with closing(log), redirect_stderr(cast(TextIO, log)), keep_engine(), workers() as pool:
         pool.sharers, pool.expected_rows = share.sharers, start.rows
         with suppress(Stopped), stoppable():
             while True:
