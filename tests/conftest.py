@@ -12,6 +12,7 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",  # tests run several processes at once, and OpenMP threads spin while they wait
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing-secret",
     AWS_DEFAULT_REGION="us-east-1",

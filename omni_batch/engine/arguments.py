@@ -11,6 +11,7 @@ from vllm.config import VllmConfig
 from vllm.usage.usage_lib import UsageContext
 
 from omni_batch.engine import cpu, internals
+from omni_batch.engine.adapters import adapter_arguments
 from omni_batch.errors import JobError, suggest
 from omni_batch.worker.messages import EngineSpec
 
@@ -35,6 +36,7 @@ def vllm_config(spec: EngineSpec, rows: int, memory_bytes: int) -> VllmConfig:
         "mm_processor_cache_gb": 0.5,  # for each render process; the engine gets none
         **dict.fromkeys(spec.switches, True),
         **({"runner": "pooling"} if spec.pooling else {}),
+        **adapter_arguments(spec),
         **cpu.default_arguments(rows),
     }
     # Without LLM_CLASS, vLLM picks the small batch limits of an online server.

@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm import LLMEngine, SamplingParams
-from vllm.lora.request import LoRARequest
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from omni_batch.engine.adapters import load_adapters
 from omni_batch.engine.capture import KEEP_STATES
 from omni_batch.engine.outputs import Outputs
 from omni_batch.engine.parameters import Parameters
 from omni_batch.engine.render import Request
 from omni_batch.engine.speech import with_decoder_tokens
-from omni_batch.errors import JobError, RowError, RunError
+from omni_batch.errors import RowError, RunError
 from omni_batch.omni import OmniProcessor
-from omni_batch.plan import adapter_folder
 from omni_batch.records import Result
 from omni_batch.worker.messages import Launch, Settings
 
@@ -44,15 +43,7 @@ class Engine:
             renderer.config, UsageContext.LLM_CLASS, disable_log_stats=True
         )
         OmniProcessor.install(self._llm)
-        self._adapters = {
-            name: LoRARequest(name, number, adapter_folder(place, renderer.model_config.hf_token))
-            for number, (name, place) in enumerate(launch.engine.model.adapters.items(), 1)
-        }
-        for name, adapter in self._adapters.items():
-            try:  # now, because a broken adapter met in mid-run kills the engine
-                self._llm.add_lora(adapter)
-            except Exception as error:
-                raise JobError(f"model.adapters.{name}: {error}") from error
+        self._adapters = load_adapters(self._llm, launch.engine)
         self._ids = map(str, itertools.count())
         self._running: dict[str, tuple[Flight, int]] = {}
         self._finished: list[Flight] = []

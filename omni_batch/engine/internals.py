@@ -63,17 +63,8 @@ class WorkerHooks:
         runner = self.model_runner
         cpu.tune_model(runner.get_model())
         if layers := self.vllm_config.additional_config[_KEY]["layers"]:
-            holders = [
-                module for module in runner.get_model().modules() if isinstance(module, EagleModelMixin)
-            ]
-            if len(holders) != 1:
-                raise JobError(
-                    "embeddings: vLLM gives only the last layer of this model, so `layer` must be -1."
-                )
-            _require(holders[0], "_set_aux_hidden_state_layers", "_maybe_add_hidden_state")
-            _copy_first_states(type(holders[0]))
             _require(runner, "use_aux_hidden_state_outputs")
-            holders[0]._set_aux_hidden_state_layers(tuple(layers))
+            _return_layers(runner.get_model(), tuple(layers))
             runner.use_aux_hidden_state_outputs = True
         if self._is_v2 and self.vllm_config.model_config.is_encoder_decoder:
             self._watch_encoder(runner.model_state)
@@ -202,6 +193,21 @@ class WorkerHooks:
         _require(SchedulerOutput, "scheduled_new_reqs", "scheduled_cached_reqs", "scheduled_encoder_inputs")
         _require(NewRequestData, "prompt_len", "mm_features", "block_ids", "num_computed_tokens")
         _require(CachedRequestData, "new_block_ids", "num_computed_tokens")
+
+
+def _return_layers(model: Any, layers: tuple[int, ...]) -> None:
+    """Have the model return these layers' states too, as it would for speculative decoding."""
+    holders = [module for module in model.modules() if isinstance(module, EagleModelMixin)]
+    for holder in holders:
+        _require(holder, "_set_aux_hidden_state_layers", "_maybe_add_hidden_state")
+        _copy_first_states(type(holder))
+    # Without a holder, a model runs on transformers, and vLLM 0.32 would take layer 0 for the last.
+    if hasattr(model, "set_aux_hidden_state_layers") and (holders or 0 not in layers):
+        model.set_aux_hidden_state_layers(layers)
+    elif len(holders) == 1:  # a multimodal model that does not pass on what its language model can do
+        holders[0]._set_aux_hidden_state_layers(layers)
+    else:
+        raise JobError(f"embeddings: vLLM cannot give layers {list(layers)} of this model. Use layer -1.")
 
 
 def _copy_first_states(holder: Any) -> None:

@@ -58,7 +58,6 @@ def job(request, tiny_model):
         if "ranks" in request.param:
             patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # as on a GPU: the engine in its own process
             patch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-            patch.setenv("OMP_NUM_THREADS", "1")
         yield {
             "model": {"name": tiny_model},
             "engine": CRAMPED | PATHS[request.param],
