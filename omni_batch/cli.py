@@ -61,7 +61,9 @@ def _run(jobs: list[Job]) -> None:
 
     with keep_engine() if len(jobs) > 1 else nullcontext():
         for job in jobs:
-            print(_closing_words(run_job(job)), flush=True)
+            summary = run_job(job)
+            if not job.run.dry_run:
+                print(_closing_words(summary), flush=True)
 
 
 def _status(arguments: list[str]) -> None:

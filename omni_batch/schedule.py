@@ -5,7 +5,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import msgspec
@@ -202,6 +202,15 @@ def _flattened(prompt: Prompt) -> str:
         else:
             pieces += [part["text"] if "text" in part else next(names, "") for part in content]
     return "\n".join(pieces)
+
+
+def rebatched(tasks: list[Task]) -> Iterator[list[Task]]:
+    """Tasks that are sent again, in batches no larger than the first time."""
+
+    def media(task: Task) -> list[str]:
+        return list(map(_name, task.prompt.media[:1])) if isinstance(task.prompt, Prompt) else []
+
+    return _batched(list(group) for _, group in groupby(tasks, media))
 
 
 def _batched(groups: Iterable[list[Task]]) -> Iterator[list[Task]]:

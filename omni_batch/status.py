@@ -18,7 +18,7 @@ from omni_batch.sinks.layout import EVERY_ROW, FORMAT_VERSION, SUMMARY
 from omni_batch.sinks.lease import Holder, leases
 from omni_batch.sinks.ledger import Ledger
 from omni_batch.sinks.store import Store
-from omni_batch.sinks.summary import _causes
+from omni_batch.sinks.summary import summarised_errors
 from omni_batch.sources import Source
 
 _LINES_SHOWN = 10
@@ -57,7 +57,7 @@ def job_status(path: str, storage_options: Mapping[str, Any] | None = None) -> d
         ],
         "rows_per_s": round(rate, 3),
         "seconds_left": round(left / rate) if rate else None,
-        **_causes(ledgers[furthest].failures() if errors else None),
+        **summarised_errors(ledgers[furthest].failures() if errors else None),
         "workers": workers,
         "unattended": _uncovered(unfinished, [range(*worker["rows"]) for worker in working]),
     }

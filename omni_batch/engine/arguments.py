@@ -31,6 +31,7 @@ def vllm_config(spec: EngineSpec, rows: int, memory_bytes: int) -> VllmConfig:
     defaults: dict[str, Any] = {
         "model": spec.model.name,
         "revision": spec.model.revision,
+        "max_model_len": -1,  # the model's context, or as much of it as the cache can hold
         "disable_log_stats": True,
         "interleave_mm_strings": True,  # or templates that take plain text would move all media to the front
         "mm_processor_cache_gb": 0.5,  # for each render process; the engine gets none
@@ -41,7 +42,7 @@ def vllm_config(spec: EngineSpec, rows: int, memory_bytes: int) -> VllmConfig:
     }
     # Without LLM_CLASS, vLLM picks the small batch limits of an online server.
     config = EngineArgs(**defaults | given).create_engine_config(UsageContext.LLM_CLASS)
-    cpu.size_cache(config, given, memory_bytes)
+    cpu.size_cache(config, given, rows, memory_bytes)
     internals.hook_into_workers(config, spec.layers)
     return config
 
@@ -52,6 +53,8 @@ def typed_options(section: str, given: Mapping[str, Any], fields: Mapping[str, A
     for key, value in given.items():
         if key not in fields:
             raise JobError(f"{section}.{key}: vLLM has no such option.{suggest(key, fields)}")
+        if value is None:  # as elsewhere in a job, a null brings the default back
+            continue
         kinds = typing.get_args(fields[key]) or (fields[key],)
         nested: Any = next(filter(dataclasses.is_dataclass, kinds), None)
         try:
@@ -59,7 +62,7 @@ def typed_options(section: str, given: Mapping[str, Any], fields: Mapping[str, A
                 value = nested(
                     **typed_options(f"{section}.{key}", value, _fields(dataclasses.fields(nested)))
                 )
-            elif value is not None and set(kinds) <= {int, float, bool, type(None)}:
+            elif set(kinds) <= {int, float, bool, type(None)}:
                 value = TypeAdapter(fields[key]).validate_python(value)
         except ValueError as error:
             raise JobError(f"{section}.{key}: {value!r} is not valid. {_first_problem(error)}") from None

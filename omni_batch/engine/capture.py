@@ -1,6 +1,6 @@
 """Embeddings gathered inside the model's process as its steps go. Plain torch: it knows nothing of vLLM."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +13,9 @@ KEEP_STATES = "omni_batch_keep_states"  # in a request's extra_args: hold each o
 
 # Pooled encoder outputs to remember for rows whose media a prefix-cache hit covers.
 REMEMBERED_ITEMS = 2048
+
+# A copy to the host has arrived this many steps later: the engine has waited for a later step's tokens.
+STEPS_TO_ARRIVE = 16
 
 # Rows of a request's slot. The engine may compute one position past a request's end before it learns of
 # that end, so the latest two are held, by the parity of their position.
@@ -71,6 +74,7 @@ class Capture:
         self._slots = torch.zeros(1, SLOT_ROWS, columns, device=device)  # slot 0 takes what is not wanted
         self._free: list[int] = []
         self._remembered: OrderedDict[str, dict[str, torch.Tensor]] = OrderedDict()
+        self._views: deque[list[tuple[list[torch.Tensor], int]]] = deque()  # by step
         self.tracks: dict[str, Track] = {}
 
     @property
@@ -173,9 +177,15 @@ class Capture:
     def _keep(self, tracks: list[Track], states: torch.Tensor, kept: np.ndarray, owner: np.ndarray) -> None:
         copied = self._to_host(states.index_select(0, self._index(np.flatnonzero(kept))))
         owners, lengths = np.unique(owner[kept], return_counts=True)
+        self._views.append([])
         for key, part in zip(owners.tolist(), copied.split(lengths.tolist()), strict=True):
             track = tracks[key // 2]
-            (track.output_states if key % 2 else track.prompt_states).append(part)
+            parts = track.output_states if key % 2 else track.prompt_states
+            self._views[-1].append((parts, len(parts)))
+            parts.append(part)
+        # A view holds its whole step's states, so one long request would hold every other request's.
+        for parts, place in self._views.popleft() if len(self._views) > STEPS_TO_ARRIVE else ():
+            parts[place] = parts[place].clone()
 
     def _encoded(
         self, item: str, lookup: Callable[[str], torch.Tensor | None]

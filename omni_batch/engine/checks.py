@@ -142,5 +142,13 @@ def _blaming(key: str) -> Iterator[None]:
     """vLLM reports a wrong setting in many ways. An OSError is not one: it is an outage, and is retried."""
     try:
         yield
-    except (ValueError, TypeError, KeyError, AssertionError, NotImplementedError, VLLMClientError) as error:
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        AssertionError,
+        NotImplementedError,
+        VLLMClientError,
+    ) as error:
         raise JobError(f"{key}: {error}") from error

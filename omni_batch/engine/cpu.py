@@ -1,19 +1,23 @@
 """Defaults and tuning for an engine on a CPU. On any other platform, nothing here has an effect."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import psutil
+import torch
 from torch import nn
+from torch.nn import functional
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.platforms import current_platform
 
 # Compiling takes about a minute and speeds the language model up by a tenth or more.
 ROWS_THAT_REPAY_COMPILING = 10_000
 
 # Enough for a full batch of typical rows. The cache is zeroed at start-up, so more only costs time.
-CACHED_TOKENS = 128 * 1024
+CACHED_TOKENS, TOKENS_A_ROW = 128 * 1024, 1024
 
 
 def default_arguments(rows: int) -> dict[str, Any]:
@@ -24,16 +28,59 @@ def default_arguments(rows: int) -> dict[str, Any]:
     return {"enforce_eager": not compiles, "block_size": 32}
 
 
-def size_cache(config: VllmConfig, given: Mapping[str, Any], memory_bytes: int) -> None:
+def size_cache(config: VllmConfig, given: Mapping[str, Any], rows: int, memory_bytes: int) -> None:
     """vLLM's own default claims nine tenths of the machine, and fails if anything else is running."""
     cache, model, parallel = config.cache_config, config.model_config, config.parallel_config
     if not current_platform.is_cpu() or cache.kv_cache_memory_bytes or "gpu_memory_utilization" in given:
         return
     token_bytes = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
-    wanted = max(CACHED_TOKENS, 2 * model.max_model_len) * token_bytes * model.get_num_layers(parallel)
+    tokens = max(min(CACHED_TOKENS, rows * TOKENS_A_ROW), 2 * model.max_model_len)
+    wanted = tokens * token_bytes * model.get_num_layers(parallel)
     affordable = min(memory_bytes // 3, psutil.virtual_memory().available // 2) // parallel.world_size
     cache.kv_cache_memory_bytes = min(max(wanted, 1 << 27), affordable)
 
 
-def tune_model(model: nn.Module) -> None:
-    pass
+def has_fast_kernels() -> bool:
+    """vLLM builds the kernels used below for x86 with AVX-512 BF16."""
+    return current_platform.is_cpu() and torch.cpu.get_capabilities().get("avx512_bf16", False)
+
+
+def one_item_at_a_time(group: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+    """For batching encoder inputs. One item's activations stay in the CPU's cache; a batch's do not."""
+    return lambda items, **options: (batch for item in items for batch in group([item], **options))
+
+
+def encoder_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, bounds: torch.Tensor
+) -> torch.Tensor:
+    """Unmasked attention within each run of `[positions, heads, size]` that `bounds` marks off.
+
+    vLLM's kernel for cross-attention is as exact as torch's for bfloat16, and over three times as fast.
+    """
+    size = query.shape[-1]
+    # It takes heads in multiples of 32, and zeros change no product.
+    query, key, value = (functional.pad(each, (0, -size % 32)).contiguous() for each in (query, key, value))
+    starts, lengths = bounds[:-1].long(), bounds.diff().long()
+    longest, output = int(lengths.max()), torch.empty_like(query)
+    places = (starts[:, None] + torch.arange(longest)).clamp(max=len(key) - 1)
+    runs = (places, torch.arange(len(starts)), lengths, lengths, starts, longest)
+    torch.ops._C.extend_attention_cpu(
+        query, key, value, output, key, value, *runs, scale, 0.0, True, 0, lengths, None
+    )
+    return output[..., :size]
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """Uncompiled, vLLM spells a norm out as eight tensor operations, although it has a kernel for it."""
+    for norm in model.modules():
+        if type(norm) is RMSNorm and norm.has_weight and norm.variance_size_override is None:
+            norm.forward = partial(_fused_norm, norm)
+
+
+def _fused_norm(norm: RMSNorm, states: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+    tensors = (states, residual, norm.weight)
+    fits = all(each is not None and each.is_contiguous() and each.dtype == states.dtype for each in tensors)
+    if not fits or states.ndim != 2 or states.shape[1] % 32:
+        return norm.forward_native(states, residual)
+    torch.ops._C.fused_add_rms_norm(*tensors, norm.variance_epsilon)  # in place, as on a GPU
+    return states, residual

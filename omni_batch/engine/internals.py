@@ -3,11 +3,14 @@
 import dataclasses
 import sys
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.models.interfaces import EagleModelMixin
+from vllm.multimodal.utils import group_and_batch_mm_kwargs
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from omni_batch.config import Embedding
@@ -61,7 +64,8 @@ class WorkerHooks:
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)  # type: ignore[misc]
         runner = self.model_runner
-        cpu.tune_model(runner.get_model())
+        if self.device.type == "cpu":
+            self._tune_for_cpu(runner.get_model())
         if layers := self.vllm_config.additional_config[_KEY]["layers"]:
             _require(runner, "use_aux_hidden_state_outputs")
             _return_layers(runner.get_model(), tuple(layers))
@@ -112,6 +116,19 @@ class WorkerHooks:
     @property
     def _is_v2(self) -> bool:
         return getattr(self.vllm_config, "use_v2_model_runner", True)  # from vLLM 0.34 there is no other
+
+    def _tune_for_cpu(self, model: Any) -> None:
+        for name in ("gpu_model_runner", "gpu.mm.encoder_runner"):  # V1's and V2's
+            if module := sys.modules.get(f"vllm.v1.worker.{name}"):
+                batching = cpu.one_item_at_a_time(group_and_batch_mm_kwargs)
+                module.group_and_batch_mm_kwargs = batching  # type: ignore[attr-defined]
+        if not cpu.has_fast_kernels():
+            return
+        if self.vllm_config.model_config.enforce_eager:
+            cpu.fuse_norms(model)
+        for layer in model.modules():
+            if isinstance(layer, MMEncoderAttention) and layer.num_heads == layer.num_kv_heads:
+                layer._forward_sdpa = partial(_encoder_attention, layer)
 
     def _record(self, capture: Capture, scheduled: Any) -> None:
         starts = {}
@@ -193,6 +210,20 @@ class WorkerHooks:
         _require(SchedulerOutput, "scheduled_new_reqs", "scheduled_cached_reqs", "scheduled_encoder_inputs")
         _require(NewRequestData, "prompt_len", "mm_features", "block_ids", "num_computed_tokens")
         _require(CachedRequestData, "new_block_ids", "num_computed_tokens")
+
+
+def _encoder_attention(layer: Any, query: Any, key: Any, value: Any, bounds: Any = None) -> torch.Tensor:
+    if (
+        query.dtype != torch.bfloat16
+        or query.shape[1] != key.shape[1]
+        or (bounds is not None and len(query) > 1)
+    ):
+        return MMEncoderAttention._forward_sdpa(layer, query, key, value, bounds)
+    if bounds is None:
+        bounds = torch.arange(len(query) + 1) * query.shape[1]
+    shape = query.shape
+    query, key, value = (each.reshape(-1, layer.num_heads, layer.head_size) for each in (query, key, value))
+    return cpu.encoder_attention(query, key, value, layer.scale, bounds).reshape(shape)
 
 
 def _return_layers(model: Any, layers: tuple[int, ...]) -> None:

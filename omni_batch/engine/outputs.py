@@ -8,6 +8,7 @@ from vllm import PoolingRequestOutput, RequestOutput, SamplingParams
 from vllm.model_executor.model_loader import get_model_cls
 
 from omni_batch.config import Embedding, Stage
+from omni_batch.engine.media import encoder_width
 from omni_batch.errors import RowError
 from omni_batch.worker.messages import Settings
 
@@ -34,13 +35,18 @@ class Outputs:
             columns["rendered_prompt"] = "".join(texts)
         for name, embedding in self._stage.embeddings.items():
             columns[name] = _embedding(name, embedding, [capture[name] for capture in captures])
+            width = encoder_width(self._renderer.model_config) if embedding.of == "encoder" else None
+            if width and any(item.shape[-1] != width for item in columns[name]):
+                raise RowError("engine", f"embedding {name!r}: this model's encoder is not {width} wide")
         return columns
 
     def _generated(self, outputs: list[RequestOutput], params: SamplingParams) -> dict[str, Any]:
         answers = [output.outputs[0] for output in outputs]
         reasons = [answer.finish_reason for answer in answers]
-        if failed := {"error", "abort"}.intersection(reasons):
-            raise RowError("engine", f"the engine ended the request with {failed.pop()!r}")
+        if "abort" in reasons:  # our own aborts give no output
+            raise RuntimeError("the engine was told to shut down")
+        if "error" in reasons:
+            raise RowError("engine", "the engine could not finish the request; its log says why")
         token_ids = [token for answer in answers for token in answer.token_ids]
         columns = {
             "generation": answers[0].text,

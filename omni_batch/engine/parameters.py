@@ -8,9 +8,14 @@ from blake3 import blake3
 from vllm import PoolingParams, SamplingParams
 from vllm.config import ModelConfig
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from omni_batch.engine.arguments import typed_options
 from omni_batch.worker.messages import Settings
+
+# The most that vLLM's GPU sampler has room for. It finds out in mid-step, and dies.
+SAMPLER_LIMITS = {"allowed_token_ids": 1024, "logit_bias": 1024}
+MOST_STOP_IDS_WITH_MIN_TOKENS = 120  # of 128, leaving some for the model's own
 
 
 class Parameters:
@@ -26,30 +31,34 @@ class Parameters:
             defaults |= {"temperature": 0} if stage.prompt.transcribes else {}
         else:
             defaults = {"task": "classify" if stage.task != "embed" and has_labels(model) else "embed"}
-        self._options = defaults | self._typed(stage.sampling)
+        self._options = self._checked(defaults, stage.sampling)
 
     def for_row(self, own: dict[str, Any] | None, identity: str) -> list[Any]:
-        options = self._options | self._typed(own) if own else self._options
+        options = self._checked(self._options, own) if own else self._options
         if self._kind is PoolingParams:
+            if options.get("dimensions") != self._options.get("dimensions"):
+                raise ValueError("a column's vectors have one length, so only the job can set `dimensions`")
             return [PoolingParams(**options)]
-        if (count := options.get("n", 1)) < 1:
-            raise ValueError(f"n must be at least 1, and is {count}")
         fixed = {"n": 1, "output_kind": RequestOutputKind.FINAL_ONLY, "skip_clone": True}
-        samples = [SamplingParams(**options | fixed) for _ in range(count)]
+        samples = [SamplingParams(**options | fixed) for _ in range(options.get("n", 1))]
         for index, params in enumerate(samples):
             if params.seed is not None:
                 is_own = own is not None and "seed" in own
-                params.seed = params.seed + index if is_own else _row_seed(params.seed, identity, index)
+                seed = params.seed + index if is_own else _row_seed(params.seed, identity, index)
+                params.seed = seed % 2**63
         return samples
 
-    def _typed(self, given: dict[str, Any]) -> dict[str, Any]:
-        options = typed_options("sampling", given, _fields(self._kind))
+    def _checked(self, base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """Both together. Raises for what vLLM would accept now, and then die of."""
+        options = base | typed_options("sampling", given, _fields(self._kind))
         if options.get("logit_bias"):  # JSON and the command line give its keys as text
             options["logit_bias"] = {int(token): float(bias) for token, bias in options["logit_bias"].items()}
-        for key in ("stop_token_ids", "allowed_token_ids", "bad_words", "stop"):
-            # vLLM does not check these types, and its engine core dies decoding a wrong one.
-            if key in options:
-                options[key] = msgspec.convert(options[key], _fields(self._kind)[key])
+        held_back = {"stop_token_ids": MOST_STOP_IDS_WITH_MIN_TOKENS} if options.get("min_tokens") else {}
+        for key, most in (SAMPLER_LIMITS | held_back).items():
+            if len(options.get(key) or ()) > most:
+                raise ValueError(f"{key} has {len(options[key])} entries, and vLLM takes at most {most}")
+        # An engine in its own process checks types only as it decodes a request, where an error hangs it.
+        _decoder(self._kind).decode(MsgpackEncoder().encode(self._kind(**options)))
         return options
 
 
@@ -58,11 +67,14 @@ def has_labels(model: ModelConfig) -> bool:
 
 
 def _row_seed(seed: int, identity: str, sample: int) -> int:
-    return int.from_bytes(blake3(f"{seed}:{identity}:{sample}".encode()).digest(7))
+    return int.from_bytes(blake3(f"{seed}:{identity}:{sample}".encode()).digest(8))
+
+
+@cache
+def _decoder(kind: type) -> MsgpackDecoder:
+    return MsgpackDecoder(kind)
 
 
 @cache
 def _fields(kind: type) -> dict[str, Any]:
-    return {
-        field.name: field.type for field in msgspec.structs.fields(kind) if not field.name.startswith("_")
-    }
+    return {field.name: field.type for field in msgspec.structs.fields(kind) if field.name[0] != "_"}

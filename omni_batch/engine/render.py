@@ -12,6 +12,7 @@ from vllm.config import ModelConfig
 from vllm.inputs import split_enc_dec_input
 from vllm.renderers import ChatParams
 from vllm.renderers.inputs.preprocess import parse_model_prompt
+from vllm.utils.jsontree import json_iter_leaves
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
@@ -20,6 +21,7 @@ from omni_batch.engine.parameters import has_labels
 from omni_batch.engine.speech import LanguageSlot, Transcriber
 from omni_batch.errors import RowError, suggest
 from omni_batch.omni.payload import from_raw_bytes, raw_bytes, to_torch, unpack
+from omni_batch.omni.renderer import PAYLOAD_KEYS
 from omni_batch.records import Prompt
 from omni_batch.worker.messages import Settings, Work
 
@@ -43,6 +45,17 @@ class Request:
     pieces: list[dict[str, Any]] = field(default_factory=list)
     truncated: bool = False
     language: LanguageSlot | None = None
+    num_bytes: int = 0  # inside an engine, where each sample has its own copy even of shared media
+
+
+def _size(piece: dict[str, Any]) -> int:
+    _, decoder = split_enc_dec_input(piece)
+    size = 40 * len(decoder.get("prompt_token_ids") or ())  # each a Python int in a list
+    size += sum(len(pickle.dumps(decoder[key])) for key in PAYLOAD_KEYS if key in decoder)
+    media = [item.get_data() for items in decoder.get("mm_kwargs", {}).values() for item in items]
+    return size + sum(
+        getattr(leaf, "nbytes", 0) for leaf in json_iter_leaves([media, decoder.get("prompt_embeds")])
+    )
 
 
 def one_thread() -> Any:
@@ -72,6 +85,8 @@ class RowRenderer:
             request = Request(task_id, identity, prompt.sampling, adapter, prompt.priority)
             try:
                 self._fill(request, settings, prompt)
+                samples = (settings.stage.sampling | (prompt.sampling or {})).get("n")
+                request.num_bytes = sum(map(_size, request.pieces)) * (samples if type(samples) is int else 1)
                 yield request
             except RowError as error:
                 yield error

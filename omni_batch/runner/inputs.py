@@ -60,7 +60,15 @@ def read_inputs(plan: Plan, number: int, rows: range, pending: Iterable[np.ndarr
         if conversation:
             is_own = job.conversation_stage is job.stages[number]
             carried[CONVERSATION] = (shaped if is_own else table)[conversation]
-        yield pa.table(carried), builder.prompts(shaped, without_prompt)
+        prompts = builder.prompts(shaped, without_prompt)
+        yield pa.table(carried), prompts if is_last else list(map(_with_one_sample, prompts))
+
+
+def _with_one_sample(prompt: Prompt | RowError) -> Prompt | RowError:
+    """Later stages find a row's columns by its position."""
+    if isinstance(prompt, Prompt) and (prompt.sampling or {}).get("n", 1) != 1:
+        return RowError("validate", "the row sets n, which only the last stage may")
+    return prompt
 
 
 def _unanswered(table: pa.Table, outcome: list[str]) -> dict[int, RowError]:

@@ -10,8 +10,11 @@ from typing import Any
 from omni_batch.cluster.meter import SharedMeter
 from omni_batch.cluster.spread import check_cluster, spread
 from omni_batch.config import Job
+from omni_batch.dry_run import dry_run
 from omni_batch.errors import JobError, RunError, Stopped
 from omni_batch.plan import Plan, make_plan
+from omni_batch.publish import publish
+from omni_batch.report import write_report
 from omni_batch.runner.inputs import check_columns
 from omni_batch.runner.log import Log
 from omni_batch.runner.stage import run_stage
@@ -19,20 +22,26 @@ from omni_batch.runner.workers import Workers, workers
 from omni_batch.secrets import redactor
 from omni_batch.signals import stoppable
 from omni_batch.sinks.columns import output_schema, stage_fields
+from omni_batch.sinks.layout import REPORT
 from omni_batch.sinks.lease import lease
 from omni_batch.sinks.ledger import Ledger
+from omni_batch.sinks.responses import export_responses
 from omni_batch.sinks.summary import record_run
 
 
 def run_job(job: Job, meter: SharedMeter | None = None) -> dict[str, Any]:
     """Do this process's shard, and return the summary. Raises JobError, RunError or Stopped."""
     with redacting(job):
+        if job.run.dry_run:
+            with stoppable():
+                return dry_run(job)
         check_cluster(job)
         with stoppable():
             plan = make_plan(_overwriting_once(job), partial(check_columns, job))
         summary = _run_shard(plan, meter or SharedMeter())
         if summary["status"] in ("complete", "failed"):
-            _conclude(plan, summary)
+            with stoppable():
+                _conclude(plan, summary)
         return summary
 
 
@@ -77,6 +86,9 @@ def _run_shard(plan: Plan, meter: SharedMeter) -> dict[str, Any]:
 
 def _conclude(plan: Plan, summary: dict[str, Any]) -> None:
     """Every row of the job is in a part. Of several shards, the last to finish gets here."""
+    if summary["timings"].get("rows_per_s") or summary["rows_reused"] or REPORT not in plan.folder.entries():
+        export_responses(plan)
+        write_report(plan, summary)
     if summary["status"] == "failed":
         cause = summary["error_causes"][0]
         raise RunError(
@@ -84,6 +96,7 @@ def _conclude(plan: Plan, summary: dict[str, Any]) -> None:
             f"{plan.job.run.max_error_rate:g} allows. The commonest cause: {cause['stage']}: "
             f"{cause['message']}\nThe output, error rows included, is in {plan.folder}."
         )
+    publish(plan)
 
 
 def _overwriting_once(job: Job) -> Job:

@@ -10,7 +10,7 @@ from omni_batch.runner.progress import Meter
 from omni_batch.runner.recovery import Recovery
 from omni_batch.runner.results import Finished
 from omni_batch.runner.turns import Turns
-from omni_batch.schedule import Task
+from omni_batch.schedule import Task, rebatched
 from omni_batch.worker.messages import Widths
 from omni_batch.worker.process import Worker, WorkerLost
 
@@ -48,9 +48,8 @@ class Loop:
                 self.commit()
                 committed = time.monotonic()
             self._meter.show(self._worker.loaded)
-        if (cause := recovery.undecided_cause) and not self._meter.successes:
-            raise RunError(f"{cause}, and no row has succeeded.")
-        self._finish(recovery.note_success())
+        if cause := recovery.undecided_cause:
+            raise RunError(f"{cause}, and no row has succeeded since.")
 
     def commit(self) -> None:
         """The output's schema is not known until the worker has seen the model's configuration."""
@@ -62,25 +61,29 @@ class Loop:
         while self._worker.widths and self._worker.has_room and len(self._finished) < MAX_UNCOMMITTED:
             if not (batch := self._recovery.next_batch(feed.get, is_idle=not self._in_flight)):
                 return
-            works = []
-            for task, identity in zip(batch, self._identities(batch), strict=True):
-                if isinstance(task.prompt, Prompt):
-                    self._in_flight[task.id] = task
-                    works.append(self._turns.work(task, identity))
-                else:
-                    self._finish([(task, Result(task.id, error=task.prompt))])
-            if works:
-                self._worker.submit(works)
+            for part in rebatched(batch):
+                self._submit(part)
+
+    def _submit(self, batch: list[Task]) -> None:
+        works = []
+        for task, identity in zip(batch, self._identities(batch), strict=True):
+            if isinstance(task.prompt, Prompt):
+                self._in_flight[task.id] = task
+                works.append(self._turns.work(task, identity))
+            else:
+                self._finish([(task, Result(task.id, error=task.prompt))])
+        if works:
+            self._worker.submit(works)
 
     def _collect(self) -> None:
         for report in self._worker.poll(POLL_S, expecting=bool(self._in_flight)):
             self._meter.note_wait(report.waited_s, "render" if self._worker.is_rendering else "read")
             answered = [(self._in_flight.pop(result.task_id), result) for result in report.results]
             finished, next_turns = self._turns.advance(answered)
-            self._recovery.again += next_turns
-            self._finish(finished)
-            if any(result.error is None for result in report.results):
-                self._finish(self._recovery.note_success())
+            self._recovery.again += [next_turns] if next_turns else []
+            self._finish([(task, result) for task, result in finished if task.positions])
+            if good := next((task for task, result in answered if result.error is None), None):
+                self._finish(self._recovery.note_success(good))
 
     def _finish(self, finished: Finished) -> None:
         self._finished += finished

@@ -3,9 +3,10 @@
 from collections import Counter, deque
 from collections.abc import Callable
 
+from omni_batch.config import Stage
 from omni_batch.errors import RowError, RunError
-from omni_batch.records import Result
-from omni_batch.schedule import BATCH_TASKS, Task
+from omni_batch.records import Media, Prompt, Result, Tensor
+from omni_batch.schedule import Task
 
 # Each further loss narrows the suspects by this factor. A restart costs far more than a few small batches.
 NARROWING = 8
@@ -17,14 +18,15 @@ class Recovery:
     """Most losses are nobody's fault, so rows are simply sent again. Rows present at two are suspects.
 
     Suspects run in ever smaller waves, with nothing else in flight. A row that twice kills a worker on its
-    own is guilty, but is written as an error only once the engine has shown that it works for other rows.
+    own is guilty, but is written as an error only once the engine has shown that it still works: on the
+    prompt that last succeeded, sent again as a task with no rows.
     """
 
-    def __init__(self, max_restarts: int) -> None:
+    def __init__(self, max_restarts: int, harmless: Prompt | None = None) -> None:
         self.again: deque[list[Task]] = deque()
-        self._isolating = False
+        self._max_restarts, self._harmless = max_restarts, harmless
         self._waves: deque[list[Task]] = deque()
-        self._max_restarts = max_restarts
+        self._isolating = False
         self._in_a_row = self._failed_starts = 0
         self._present: Counter[int] = Counter()
         self._alone: Counter[int] = Counter()
@@ -33,6 +35,10 @@ class Recovery:
     @property
     def has_work(self) -> bool:
         return bool(self.again or self._waves)
+
+    @property
+    def undecided_cause(self) -> str | None:
+        return self._guilty[0][1] if self._guilty else None
 
     def next_batch(self, fresh: Callable[[], list[Task] | None], is_idle: bool) -> list[Task] | None:
         """What to send now, if anything. `fresh` gives rows that have not been sent yet."""
@@ -50,30 +56,33 @@ class Recovery:
             raise RunError(f"{cause}. Gave up after {self._in_a_row} tries in a row.")
         self._present.update(task.id for task in suspects)
         repeated = [task for task in suspects if self._present[task.id] > 1]
-        self.again += _split(sorted(set(in_flight) - set(repeated), key=lambda task: task.id), BATCH_TASKS)
-        if len(suspects) == 1:
+        if innocent := sorted(set(in_flight) - set(repeated), key=lambda task: task.id):
+            self.again.append(innocent)
+        if len(suspects) == 1 and suspects[0].positions:
             self._alone[suspects[0].id] += 1
             if self._alone[suspects[0].id] > 1:
                 self._guilty.append((suspects[0], cause))
+                self._waves.reverse()  # its neighbours may share its fault
+                self._waves.extendleft([[Task(self._harmless, [])]] if self._harmless else [])
                 return
-        self._waves.extendleft(_split(repeated, -(-len(repeated) // NARROWING) or 1))
+        size = -(-len(repeated) // NARROWING) or 1
+        self._waves.extendleft(repeated[start : start + size] for start in range(0, len(repeated), size))
 
-    def note_success(self) -> list[tuple[Task, Result]]:
+    def note_success(self, task: Task) -> list[tuple[Task, Result]]:
         """The engine works. Returns the rows that may now be blamed."""
-        self._in_a_row = 0
+        assert isinstance(task.prompt, Prompt)
+        self._in_a_row, self._harmless = 0, task.prompt
         guilty, self._guilty = self._guilty, []
         return [
-            (
-                task,
-                Result(task.id, error=RowError("engine", f"this row repeatedly ended its worker: {cause}")),
-            )
-            for task, cause in guilty
+            (each, Result(each.id, error=RowError("engine", f"this row kept ending its worker: {cause}")))
+            for each, cause in guilty
         ]
 
-    @property
-    def undecided_cause(self) -> str | None:
-        return self._guilty[0][1] if self._guilty else None
 
-
-def _split(tasks: list[Task], size: int) -> list[list[Task]]:
-    return [tasks[start : start + size] for start in range(0, len(tasks), size)]
+def harmless_prompt(stage: Stage) -> Prompt:
+    """For a resumed job, where rows have succeeded but none may be left to show that the engine works."""
+    if stage.prompt.transcribes:
+        return Prompt(media=(Media("audio", Tensor(bytes(6400), (1600,), "float32"), digest="silence"),))
+    if stage.task == "generate":
+        return Prompt(text="Hello", sampling={"max_tokens": 1, "min_tokens": 0})
+    return Prompt(text="Hello", text_pair="Hello" if stage.task == "score" else None)

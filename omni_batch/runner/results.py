@@ -26,10 +26,10 @@ def row_identities(job: Job, batch: list[Task]) -> Iterator[str]:
     names = [field.name for field in identity_fields(job)[:2]]
     carried, files, rows = None, [], []
     for task in batch:
-        if task.carried is not carried:
+        if task.positions and task.carried is not carried:
             carried = task.carried
             files, rows = (carried[name].to_pylist() for name in names)
-        yield f"{files[task.positions[0]]}:{rows[task.positions[0]]}"
+        yield f"{files[task.positions[0]]}:{rows[task.positions[0]]}" if task.positions else ""
 
 
 def results_table(plan: Plan, number: int, widths: Widths, finished: Finished) -> pa.Table:

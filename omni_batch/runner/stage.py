@@ -17,7 +17,7 @@ from omni_batch.runner.inputs import read_inputs
 from omni_batch.runner.loop import Loop
 from omni_batch.runner.opening import Opening
 from omni_batch.runner.progress import Meter
-from omni_batch.runner.recovery import Recovery
+from omni_batch.runner.recovery import Recovery, harmless_prompt
 from omni_batch.runner.results import Finished, results_table, row_identities
 from omni_batch.runner.turns import Turns
 from omni_batch.runner.workers import Workers
@@ -58,7 +58,8 @@ def run_stage(
         def start_worker() -> Worker:
             return workers.for_stage(job, number, meter.remaining, log)
 
-        loop = Loop(start_worker, identities, commit, Turns(stage), Recovery(job.run.max_restarts), meter)
+        recovery = Recovery(job.run.max_restarts, harmless_prompt(stage) if meter.successes else None)
+        loop = Loop(start_worker, identities, commit, Turns(stage), recovery, meter)
         with closing(_feed(plan, number, rows, chain([first], pending))) as feed:
             try:
                 loop.run(feed)

@@ -7,7 +7,7 @@ from omni_batch.config import Stage
 from omni_batch.errors import RowError
 from omni_batch.records import Prompt, Result
 from omni_batch.runner.results import Finished
-from omni_batch.schedule import BATCH_TASKS, Task, sampling_option
+from omni_batch.schedule import Task, sampling_option
 from omni_batch.worker.messages import Work
 
 
@@ -25,8 +25,8 @@ class Turns:
         turn = len(self._answered.get(task.id, ()))
         return Work(task.id, next_request(task.prompt), f"{identity}:{turn}" if turn else identity)
 
-    def advance(self, answered: Finished) -> tuple[Finished, list[list[Task]]]:
-        """The rows that are whole or have failed, and batches of those that go on to their next turn."""
+    def advance(self, answered: Finished) -> tuple[Finished, list[Task]]:
+        """The rows that are whole or have failed, and those that go on to their next turn."""
         if not self._in_sequence:
             return answered, []
         finished, going_on = [], []
@@ -44,9 +44,7 @@ class Turns:
                 prompt = _filled(task.prompt, place, samples[-1]["generation"])
                 going_on.append(Task(prompt, task.positions, task.digest, task.num_bytes, task.carried))
                 self._answered[going_on[-1].id] = samples
-        return finished, [
-            going_on[start : start + BATCH_TASKS] for start in range(0, len(going_on), BATCH_TASKS)
-        ]
+        return finished, going_on
 
 
 def next_request(prompt: Prompt) -> Prompt:

@@ -76,7 +76,7 @@ def _summary(
             "prompt": sum(stage.prompt_tokens for stage in stages),
             "output": sum(stage.output_tokens for stage in stages),
         },
-        **redact_values(_causes(failures), hide),
+        **redact_values(summarised_errors(failures), hide),
         "stages": [
             {"name": stage.name, **done._asdict()} for stage, done in zip(job.stages, stages, strict=True)
         ],
@@ -110,7 +110,7 @@ def error_causes(errors: Iterable[tuple[str, str, int]]) -> list[dict[str, Any]]
     ]
 
 
-def _causes(failures: pa.Table | None) -> dict[str, Any]:
+def summarised_errors(failures: pa.Table | None) -> dict[str, Any]:
     by_stage: Counter[str] = Counter()
     errors = []
     if failures is not None:

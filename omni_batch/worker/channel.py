@@ -22,7 +22,6 @@ class Channel:
     ) -> None:
         self._socket = end
         self._reducers = {**copyreg.dispatch_table, **(reducers or {})}
-        self.last_bytes = 0  # the size of the message last received
 
     def send(self, message: Any) -> None:
         stream = io.BytesIO()
@@ -40,7 +39,6 @@ class Channel:
         (count,) = struct.unpack("Q", self._read(8))
         sizes = struct.unpack(f"{count}Q", self._read(8 * count))
         pickled, *buffers = map(self._read, sizes)
-        self.last_bytes = sum(sizes)
         return pickle.loads(pickled, buffers=buffers)
 
     def close(self) -> None:

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -16,6 +15,7 @@ from omni_batch.errors import JobError, RowError, RunError
 from omni_batch.records import Result
 from omni_batch.signals import STOP_SIGNALS
 from omni_batch.worker.channel import Channel
+from omni_batch.worker.cleanup import end_group
 from omni_batch.worker.messages import Launch, Report, Settings
 from omni_batch.worker.window import Window
 
@@ -46,8 +46,7 @@ def main(load_engine: Callable[..., Any] | None = None) -> NoReturn:
 def _guard(lifeline: int, scratch: str) -> None:
     """End the whole process group once the runner is gone, however it went and whatever else is frozen."""
     os.read(lifeline, 1)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+    end_group(os.getpgrp(), scratch)
 
 
 def _fork(work: Callable[[], None], closing: list[Channel]) -> None:

@@ -1,6 +1,5 @@
 """The runner's end of a worker: start it, hand it work, notice that it died or hung, end it."""
 
-import os
 import queue
 import shutil
 import signal
@@ -18,6 +17,7 @@ from typing import Any
 from omni_batch.config import RunConfig
 from omni_batch.errors import RunError
 from omni_batch.worker.channel import Channel
+from omni_batch.worker.cleanup import end_group
 from omni_batch.worker.environment import render_processes, worker_environment
 from omni_batch.worker.messages import Launch, Report, Settings, Widths, Work
 
@@ -120,20 +120,20 @@ class Worker:
         if self.closed:  # its process id may be another's by now
             return
         self.closed = True
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        end_group(self._process.pid, self._scratch)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(3)
         self._logging.join(1)
         for channel in (self._lifeline, self._control, *self._renderers):
             channel.close()
             self._outbox.put(None)
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)  # in case it wrote there in its last moments
 
     def _check_health(self, expecting: bool) -> None:
         now = time.monotonic()
-        if self._process.poll() is not None and not self._logging.is_alive():
-            raise WorkerLost(self._cause_of_death())
+        if self._process.poll() is not None:  # vLLM's own children may be holding its sockets open
+            time.sleep(0.2)  # for its last message, which may say that the job is wrong
+            self._events.put(WorkerLost("the engine died"))
         for since, works in list(self._rendering.values()):
             if now - since > self.run.stall_timeout_s:
                 raise WorkerLost(f"a render process hung for {self.run.stall_timeout_s:g} s", works)

@@ -44,17 +44,17 @@ class Window:
                 self._changed.notify_all()
 
     def _receive_requests(self, channel: Channel) -> None:
-        with self._changed:
-            self._changed.wait_for(
-                lambda: len(self._sizes) < self._max_rows and self._bytes < self._max_bytes
-            )
         requests = channel.receive()
-        size = channel.last_bytes // len(requests)
         with self._changed:
-            self._sizes.update((request.task_id, size) for request in requests)
-            self._bytes += size * len(requests)
-            self._arrived += requests
-            self._changed.notify_all()
+            for request in requests:
+                self._changed.wait_for(self._has_room)
+                self._sizes[request.task_id] = request.num_bytes
+                self._bytes += request.num_bytes
+                self._arrived.append(request)
+                self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        return len(self._sizes) < self._max_rows and self._bytes < self._max_bytes
 
     def _receive_settings(self, channel: Channel) -> None:
         settings = channel.receive()

@@ -63,9 +63,7 @@ def main() -> None:
     command = [sys.executable, "-m", "benchmarks.embeddings", "--second-pass", "--folder", str(folder)]
     measure(command, folder / "second.log", os.environ | {"GLIBC_TUNABLES": ALLOCATOR})
     second = float((folder / "second.result").read_text())
-    print(
-        f"captions {plain:.1f} s, embedded {embedded:.1f} s: {embedded / plain - 1:+.1%} (runs: {pairs})"
-    )
+    print(f"captions {plain:.1f} s, embedded {embedded:.1f} s: {embedded / plain - 1:+.1%} (runs: {pairs})")
     print(
         f"tuned vLLM {generating:.1f} s + second pass {second:.1f} s: {(generating + second) / embedded:.2f}x"
     )

@@ -78,9 +78,7 @@ def main() -> None:
     counts = Counter(row["id"] for row in killed)
     lost, doubled = options.rows - len(counts), len(killed) - len(counts)
     differing = sum(a != b for a, b in zip(killed, unbroken, strict=False))
-    print(
-        f"kills {dict(kills)}: {lost} lost, {doubled} doubled, {differing} differing, {survivors} orphans"
-    )
+    print(f"kills {dict(kills)}: {lost} lost, {doubled} doubled, {differing} differing, {survivors} orphans")
     sys.exit(bool(lost or doubled or survivors))
 
 

@@ -55,7 +55,7 @@ def job(request, tiny_model):
     with pytest.MonkeyPatch.context() as patch:
         if request.param.startswith("v2"):
             patch.syspath_prepend(V2_ON_CPU)
-        if "ranks" in request.param:
+        if request.param in ("v1-two-ranks", "v2"):
             patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # as on a GPU: the engine in its own process
             patch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         yield {

@@ -104,6 +104,8 @@ def test_each_row_has_its_own_settings_and_a_wrong_one_is_its_error(run_rows):
         {"logprobs": 1000},
         {"structured_outputs": {"regex": "("}},
         {"stop_token_ids": ["x"]},
+        {"allowed_token_ids": list(range(2000))},
+        {"extra_args": "x"},
     ]
     data = [
         {**QUESTION[0], "own": json.dumps(each), "salt": str(i), "rank": -i} for i, each in enumerate(own)
@@ -115,7 +117,7 @@ def test_each_row_has_its_own_settings_and_a_wrong_one_is_its_error(run_rows):
     assert choice["generation"] in ("Rome", "Oslo")
     assert digits["generation"].isdigit() and len(digits["generation"]) == 3
     assert (stopped["generation"], stopped["finish_reason"]) == ("The capital", "stop")
-    assert [row["error_stage"] for row in wrong] == ["validate"] * 7
+    assert [row["error_stage"] for row in wrong] == ["validate"] * 9
     assert "Did you mean 'max_tokens'" in wrong[2]["error"]
 
 
@@ -177,6 +179,19 @@ def test_stages_see_earlier_columns_and_carry_errors_forward(run_rows):
     assert good["c_num_prompt_tokens"] == len(good["a_inputs"]) and good["c_error"] is None
     assert bad["a_error"] and bad["a_error"] == bad["b_error"] == bad["c_error"]
     assert run_rows.summary["rows_computed"] == 3
+
+
+def test_only_the_last_stage_takes_a_rows_own_n(run_rows):
+    shared = {key: JOB[key] for key in ("model", "engine", "sampling", "run")}
+    stages = [
+        {"name": "a", "prompt": {"text": "{{ text }}", "per_row": {"sampling": "own"}}},
+        {"name": "b", "prompt": {"text": "{{ a_generation }}"}},
+    ]
+    data = [{"text": "A, B,", "own": '{"n": 2, "temperature": 1}'}, {"text": "One, two, three,", "own": "{}"}]
+
+    refused, good = run_rows(shared, data, stages=stages)
+
+    assert "only the last stage" in refused["b_error"] and "four" in good["a_generation"]
 
 
 def test_an_empty_source_gives_an_empty_dataset_of_the_right_schema(run_rows):

@@ -8,9 +8,9 @@ from omni_batch.runner.recovery import Recovery
 from omni_batch.schedule import Task
 
 
-def play(tasks, kills, max_restarts=8):
+def play(tasks, kills, harmless=None):
     """Run until every task has succeeded or been blamed. `kills` says whether a batch ends the engine."""
-    recovery, succeeded, blamed = Recovery(max_restarts), [], []
+    recovery, succeeded, blamed = Recovery(8, harmless), [], []
     recovery.again.append(tasks)
     while recovery.has_work:
         batch = []
@@ -19,21 +19,29 @@ def play(tasks, kills, max_restarts=8):
         if kills(batch):
             recovery.note_loss("it died", batch, batch, was_loaded=True)
         else:
-            succeeded += batch
-            blamed += [task for task, _ in recovery.note_success()]
-    return succeeded, blamed + [task for task, _ in recovery.note_success()]
+            succeeded += [task for task in batch if task.positions]
+            blamed += [task for task, _ in recovery.note_success(batch[0])]
+    return succeeded, blamed
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_exactly_the_poisonous_rows_are_blamed(seed):
     rng = random.Random(seed)
-    tasks = [Task(Prompt(text=""), [0]) for _ in range(rng.randint(3, 2500))]
-    poisonous = set(rng.sample(tasks, rng.randint(1, 2)))
+    tasks = [Task(Prompt(text=""), [0]) for _ in range(rng.randint(50, 2500))]
+    first = rng.randrange(len(tasks) - 6)
+    poisonous = set(tasks[first : first + 6] if seed % 2 else rng.sample(tasks, 3))
 
     succeeded, blamed = play(tasks, poisonous.intersection)
 
     assert set(blamed) == poisonous
     assert sorted(task.id for task in succeeded + blamed) == [task.id for task in tasks]
+
+
+def test_the_last_row_of_a_resumed_job_is_blamed_only_if_the_engine_works():
+    last = Task(Prompt(text=""), [0])
+    assert play([last], lambda batch: last in batch, Prompt(text="")) == ([], [last])
+    with pytest.raises(RunError, match="Gave up"):
+        play([last], lambda batch: True, Prompt(text=""))
 
 
 def test_an_engine_that_dies_on_everything_ends_the_job():
