@@ -32,5 +32,7 @@ def worker_environment(scratch: str) -> dict[str, str]:
     if engine_runs_on_cpu():
         # In a process of its own, vLLM's CPU engine leaves a core idle and starts a minute later.
         defaults |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(granted_cores())}
+        # OpenMP's threads spin for milliseconds between operations, on cores that rendering could use.
+        defaults["GOMP_SPINCOUNT"] = "10000"
     # The worker imports what the runner can, such as a logits processor beside the user's script.
     return defaults | dict(os.environ) | {"TMPDIR": scratch, "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from PIL import Image
 
+MOST_ENCODED_BYTES = 64 << 20
 WHISPER_PROMPT = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
 
 
@@ -42,7 +43,13 @@ def main():
     elif "audio" in job["prompt"]:
         outputs = llm.generate([speech_prompt(row) for row in rows], SamplingParams(**job["sampling"]))
     else:
-        outputs = llm.chat([conversation(row) for row in rows], SamplingParams(**job["sampling"]))
+        # One call, unless its decoded images would fill the memory.
+        step = max(len(rows) * MOST_ENCODED_BYTES // Path(job["source"]["path"]).stat().st_size, 1)
+        outputs = []
+        for start in range(0, len(rows), step):
+            outputs += llm.chat(
+                list(map(conversation, rows[start : start + step])), SamplingParams(**job["sampling"])
+            )
     seconds = time.monotonic() - started
 
     answers = [[] if job.get("task") == "embed" else list(each.outputs[0].token_ids) for each in outputs]

@@ -1,6 +1,6 @@
 """Two single-core CPU replicas against one, on the same rows.
 
-python benchmarks/replicas.py [--rows N] [--model NAME]
+scripts/bench replicas [--rows N] [--model NAME]
 """
 
 import argparse
