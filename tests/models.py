@@ -115,6 +115,7 @@ def save_tiny_llava(folder):
     """LLaVA is among the models that take stored encoder outputs in place of images."""
     import torch
     import transformers as tf
+    from safetensors.torch import load_file, save_file
 
     tokenizer = byte_tokenizer("<image>")
     tf.LlavaProcessor(
@@ -132,4 +133,10 @@ def save_tiny_llava(folder):
     )
     torch.manual_seed(0)
     tf.LlavaForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    # vLLM knows the tower's weights by the names that published checkpoints have.
+    file = f"{folder}/model.safetensors"
+    save_file(
+        {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in load_file(file).items()},
+        file,
+    )
     return str(folder)

@@ -26,7 +26,8 @@ def check_columns(job: Job, source: Source) -> None:
     function or a folder to reuse is not what it should be."""
     check_reuse(job)
     added = [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
-    for number in range(len(job.stages)):
+    # An empty JSON file or list has no columns to check the prompts against.
+    for number in range(len(job.stages) if source.num_rows or source.schema.names else 0):
         _builder(job, number, source.schema)
     output_function(job, output_schema(job, source.schema, added))
 

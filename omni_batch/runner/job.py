@@ -38,6 +38,8 @@ def run_job(job: Job, meter: SharedMeter | None = None) -> dict[str, Any]:
         check_cluster(job)
         with stoppable():
             plan = make_plan(_overwriting_once(job), partial(check_columns, job))
+        if job.run.retry_errors:  # so that a run killed just before `_conclude` leaves no stale exports
+            plan.folder.delete([REPORT])
         summary = _run_shard(plan, meter or SharedMeter())
         if summary["status"] in ("complete", "failed"):
             with stoppable():

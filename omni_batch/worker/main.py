@@ -1,10 +1,12 @@
 """Inside the worker: check the job, fork the render processes, load the engine, keep it full."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -90,6 +92,7 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
     window = Window(2 * renderer.config.scheduler_config.max_num_seqs, launch.window_bytes)
     window.fill_from(outboxes, control)
     engine = (load_engine or Engine)(launch, renderer)
+    threading.Thread(target=_die_with, args=(multiprocessing.active_children(),), daemon=True).start()
     control.send(Report([]))
 
     while True:
@@ -109,6 +112,14 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
         results = engine.collect()
         if results or engine.busy or waited_s:
             control.send(Report(results, waited_s))
+
+
+def _die_with(processes: list[Any]) -> None:
+    """Once a process of vLLM's own is gone, its client waits for the next output for ever."""
+    while all(process.is_alive() for process in processes):
+        time.sleep(0.5)
+    print("Error: one of vLLM's processes ended", file=sys.stderr)
+    os._exit(1)
 
 
 def _render(renderer: "RowRenderer", inbox: Channel, engine: Channel) -> None:

@@ -59,7 +59,8 @@ def lose_a_node(cluster, job, output, freeze):
             else:
                 kill(processes.values())
             status, text = ended(driver)
-            assert status == 0 and "Ray replicas: 2" in text
+            # Three, if Ray has not yet noticed that the node of the scenario before is dead.
+            assert status == 0 and ("Ray replicas: 2" in text or "Ray replicas: 3" in text), text
             before = {part: part.read_bytes() for part in (output / "data").iterdir()}
             if freeze:  # the replica and its engine wake alone, so that Ray cannot end them first
                 replica = processes[held.pid]

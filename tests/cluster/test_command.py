@@ -92,6 +92,7 @@ def test_a_wrong_combination_stops_a_sweep_before_it_starts(job, output):
 
 def test_a_requeued_slurm_job_does_not_overwrite_again(job, output, monkeypatch):
     work(make_plan(load_job(job), lambda source: None))
+    (output / "report.html").touch()  # these made-up rows have too few columns for one
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     status, text = run(job, "run.overwrite=true")
     assert status == 0 and "run.overwrite: ignored" in text

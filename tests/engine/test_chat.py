@@ -1,6 +1,9 @@
-"""Chat templates and reasoning, on a tiny model whose answers are forced."""
+"""Chat templates, reasoning and object storage, on a tiny model."""
 
 import pytest
+import s3fs
+
+from tests.sinks.s3 import s3, s3_endpoint  # noqa: F401
 
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
@@ -30,6 +33,19 @@ def test_the_prompt_equals_transformers_with_one_start_token(run_rows, job, tiny
     expected = AutoTokenizer.from_pretrained(tiny_model).apply_chat_template(turns, [TOOL], opening="Now ")
     assert row["prompt_token_ids"] == expected["input_ids"]
     assert row["prompt_token_ids"].count(0) == 1 and text in row["rendered_prompt"]
+
+
+def test_a_job_from_s3_to_s3_records_no_credentials(run_rows, job, s3):  # noqa: F811
+    storage = s3fs.S3FileSystem(**s3["storage_options"])
+    source = s3 | {"path": s3["path"].replace("/out", "/rows.jsonl")}
+    storage.pipe(source["path"], b'{"text": "a"}\n{"text": "b"}\n')
+
+    rows = run_rows(job, source=source, output=s3)
+
+    assert [(row["text"], row["error"]) for row in rows] == [("a", None), ("b", None)]
+    written = storage.cat(storage.find(s3["path"]))
+    assert {"summary.json", "README.md", "report.html"} <= {name.rpartition("/")[2] for name in written}
+    assert not any(s3["storage_options"]["secret"].encode() in content for content in written.values())
 
 
 def test_reasoning_gets_its_own_column(run_rows, job):

@@ -1,6 +1,7 @@
 """Requests, payloads and stages on a real language model."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -179,6 +180,13 @@ def test_stages_see_earlier_columns_and_carry_errors_forward(run_rows):
     assert good["c_num_prompt_tokens"] == len(good["a_inputs"]) and good["c_error"] is None
     assert bad["a_error"] and bad["a_error"] == bad["b_error"] == bad["c_error"]
     assert run_rows.summary["rows_computed"] == 3
+    output = Path(run_rows.summary["job"]["output"]["path"])
+    assert sum(log.read_text().count("Initializing a V1") for log in output.glob(".omni_batch/logs/*")) <= 1
+
+    next(output.glob("data/*")).unlink()  # as if it had been killed in the last stage
+    again = {"path": output, "include": ["rendered_prompt"]}
+    assert run_rows(shared, data, stages=stages, output=again) == [good, bad]
+    assert run_rows.summary["rows_computed"] == 1
 
 
 def test_only_the_last_stage_takes_a_rows_own_n(run_rows):
@@ -198,6 +206,7 @@ def test_an_empty_source_gives_an_empty_dataset_of_the_right_schema(run_rows):
     assert run_rows(JOB, pa.table({"text": pa.array([], pa.string())}), embeddings={"vec": {}}) == []
     assert run_rows.summary["status"] == "complete"
     assert run_rows.summary.dataset().schema.field("vec").type == pa.list_(pa.float32(), 576)
+    assert run_rows(JOB, []) == []
 
 
 def test_a_job_whose_rows_all_fail_stops_early_with_the_cause(run_rows):
