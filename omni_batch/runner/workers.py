@@ -10,6 +10,9 @@ from omni_batch.sinks.columns import included
 from omni_batch.worker.messages import EngineSpec, Launch, Settings
 from omni_batch.worker.process import Worker
 
+# A kept engine may start on a trial of three rows, and must be sized for the job after it.
+ROWS_OF_A_KEPT_ENGINE = 1000
+
 
 class Workers:
     """Holds at most one."""
@@ -33,6 +36,7 @@ class Workers:
         memory = granted_memory_bytes() // self.sharers
         window = job.run.window_mb << 20 if job.run.window_mb else memory // 4
         rows = max(rows, self.expected_rows)
+        rows = max(rows, ROWS_OF_A_KEPT_ENGINE) if _kept.get() else rows
         launch = Launch(EngineSpec.shared_by(job.stages[number:]), settings, later, rows, memory, window)
         self._worker = Worker(launch, job.run, log)
         return self._worker

@@ -78,6 +78,12 @@ def run_workload(name: str, options: argparse.Namespace) -> dict[str, Any]:
 
     runs = {}
     for contender in options.contenders if name in HEADLINE else ("omni", "tuned"):
+        if contender == "ray" and workload.outgrows_ray and options.scale > 0.15 and engine_runs_on_cpu():
+            print(
+                f"{name}: Ray Data LLM is left out, as it runs out of memory; try --scale 0.1",
+                file=sys.stderr,
+            )
+            continue
         runs[contender] = run_ours(job, folder) if contender == "omni" else run_other(contender, job, folder)
     first = next(iter(runs.values()))
     results = {}
