@@ -42,6 +42,8 @@ def vllm_config(spec: EngineSpec, rows: int, memory_bytes: int) -> VllmConfig:
     }
     # Without LLM_CLASS, vLLM picks the small batch limits of an online server.
     config = EngineArgs(**defaults | given).create_engine_config(UsageContext.LLM_CLASS)
+    if "dtype" not in given and cpu.is_better_in_float32(config.model_config, memory_bytes):
+        config = EngineArgs(**defaults | given, dtype="float32").create_engine_config(UsageContext.LLM_CLASS)
     cpu.size_cache(config, given, rows, memory_bytes)
     internals.hook_into_workers(config, spec.layers)
     return config

@@ -1,5 +1,6 @@
 """Defaults and tuning for an engine on a CPU. On any other platform, nothing here has an effect."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -9,9 +10,10 @@ import psutil
 import torch
 from torch import nn
 from torch.nn import functional
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.platforms import current_platform
+from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 # Compiling takes about a minute and speeds the language model up by a tenth or more.
 ROWS_THAT_REPAY_COMPILING = 10_000
@@ -26,6 +28,20 @@ def default_arguments(rows: int) -> dict[str, Any]:
     compiles = rows >= ROWS_THAT_REPAY_COMPILING and shutil.which("g++") is not None
     # Only whole blocks are shared between prompts, and 32 is the smallest that the fast kernels take.
     return {"enforce_eager": not compiles, "block_size": 32}
+
+
+def lacks_arithmetic(dtype: torch.dtype) -> bool:
+    """Whether this CPU only emulates the type, which makes matrix products several times slower."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    capabilities = [key for key, present in torch.cpu.get_capabilities().items() if present]
+    return name is not None and not any(name in key for key in capabilities)
+
+
+def is_better_in_float32(model: ModelConfig, memory_bytes: int) -> bool:
+    if not current_platform.is_cpu() or model.quantization or not lacks_arithmetic(model.dtype):
+        return False
+    tensors = get_safetensors_params_metadata(model.model, revision=model.revision).values()
+    return 0 < sum(4 * math.prod(tensor["shape"]) for tensor in tensors) <= memory_bytes // 3
 
 
 def size_cache(config: VllmConfig, given: Mapping[str, Any], rows: int, memory_bytes: int) -> None:
