@@ -21,6 +21,7 @@ _MIN_SECRET_CHARS = 6
 
 _USERINFO = re.compile(r"(?<=://)(?:[^\s/@\"']+|[^\s/@:\"']+:(?!\d+/)[^\s@\"']+)(?:@[^\s/@\"']+)*(?=@)")
 _QUERY = re.compile(r"(://[^\s?\"'<>]+\?)([^\s\"'<>]+)")
+_WEB_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
 _SIGNED = re.compile(r"(^|&)[\w.-]*(sig|token|key|secret|credential|auth|password)[\w.-]*=", re.IGNORECASE)
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=Bearer )[\w.~+/=-]{16,}")
 
@@ -57,6 +58,11 @@ def redact_urls(text: str) -> str:
         return text
     text = _USERINFO.sub(HIDDEN, text)
     return _QUERY.sub(lambda url: url[1] + HIDDEN if _SIGNED.search(url[2]) else url[0], text)
+
+
+def bare_urls(text: str) -> str:
+    """Drop credentials and web queries, so that a file keeps its name when its signature is renewed."""
+    return _WEB_QUERY.sub(r"\1", _USERINFO.sub("", text).replace("://@", "://"))
 
 
 def redact_values(value: Any, hide: Callable[[str], str]) -> Any:

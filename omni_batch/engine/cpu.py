@@ -40,8 +40,9 @@ def lacks_arithmetic(dtype: torch.dtype) -> bool:
 def is_better_in_float32(model: ModelConfig, memory_bytes: int) -> bool:
     if not current_platform.is_cpu() or model.quantization or not lacks_arithmetic(model.dtype):
         return False
-    tensors = get_safetensors_params_metadata(model.model, revision=model.revision).values()
-    return 0 < sum(4 * math.prod(tensor["shape"]) for tensor in tensors) <= memory_bytes // 3
+    header = get_safetensors_params_metadata(model.model, revision=model.revision)
+    weights = sum(math.prod(tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")
+    return 0 < 4 * weights <= memory_bytes // 3
 
 
 def size_cache(config: VllmConfig, given: Mapping[str, Any], rows: int, memory_bytes: int) -> None:

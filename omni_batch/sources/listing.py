@@ -13,7 +13,8 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from omni_batch.errors import JobError
-from omni_batch.sources.storage import StoredFile, redact, retrying
+from omni_batch.secrets import bare_urls
+from omni_batch.sources.storage import StoredFile, retrying
 
 Info = dict[str, Any]
 # Hidden files, and the working folders of Spark, Delta Lake and macOS. Cameras name files `_DSC1.jpg`.
@@ -32,7 +33,7 @@ class Place:
         try:
             fs, path = url_to_fs(url, **options)
         except (ImportError, ValueError, TypeError) as error:
-            raise JobError(redact(f"source.path: cannot open {url}: {error}")) from None
+            raise JobError(bare_urls(f"source.path: cannot open {url}: {error}")) from None
         fs.invalidate_cache()  # fsspec shares file systems, and their listings, within a process
         return cls(fs, path)
 
@@ -46,7 +47,7 @@ class Place:
 
     @property
     def url(self) -> str:
-        return self.path if self.is_local else redact(self.fs.unstrip_protocol(self.path))
+        return self.path if self.is_local else bare_urls(self.fs.unstrip_protocol(self.path))
 
     def __truediv__(self, name: str) -> "Place":
         return Place(self.fs, posixpath.join(self.path, name))
@@ -74,7 +75,7 @@ class Listing:
 
     def files(self, root: str | None = None) -> list[StoredFile]:
         start = len((self.root.path if root is None else root).rstrip("/"))
-        clean = redact if self.root.is_web else str
+        clean = bare_urls if self.root.is_web else str
         fs = self.root.fs
         return [
             StoredFile.from_info(fs, info, clean(info["name"])[start:].lstrip("/")) for info in self.infos
@@ -85,7 +86,7 @@ def list_path(place: Place) -> Listing:
     """The file, the files below the folder, or those that match the glob."""
     info = place.info()
     if info and info["type"] != "directory":
-        folder = posixpath.dirname(redact(place.path) if place.is_web else place.path)
+        folder = posixpath.dirname(bare_urls(place.path) if place.is_web else place.path)
         return Listing(Place(place.fs, folder), [info], is_exact=True)
     if info:
         return Listing(place, _visible(_below(place), place.path))

@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from omni_batch.config.schema import SourceConfig
 from omni_batch.errors import JobError
+from omni_batch.secrets import bare_urls
 from omni_batch.sources import detect, huggingface, memory
 from omni_batch.sources.listing import Listing, Place, list_path
 from omni_batch.sources.reader import Reader
-from omni_batch.sources.storage import redact, suffix_of
+from omni_batch.sources.storage import suffix_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ def locate(config: SourceConfig, known_pin: dict[str, Any] | None) -> Located:
         listed = [_list(Place.of(path, config.storage_options), config) for path in config.path]
         return _located(config, [listing for listing, _ in listed], listed[0][1])
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
-        raise JobError(redact(f"source.path: cannot read {', '.join(config.path)}: {error!r}")) from None
+        raise JobError(bare_urls(f"source.path: cannot read {', '.join(config.path)}: {error!r}")) from None
 
 
 def _hub_id(config: SourceConfig) -> str | None:

@@ -7,7 +7,6 @@ content's fault, and only those may become bad rows.
 import io
 import lzma
 import posixpath
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from omni_batch.errors import JobError, RunError
+from omni_batch.secrets import bare_urls
 
 T = TypeVar("T")
 
@@ -37,11 +37,6 @@ CODECS = {
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Digest", "mtime", "LastModified", "last_modified", "created")
 
 
-def redact(text: str) -> str:
-    """The text without the passwords and signatures of the URLs in it."""
-    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", text))
-
-
 def retrying(action: Callable[[], T], what: str) -> T:
     """Do something with storage. Answers that waiting will not change pass through."""
     delays = iter(RETRY_DELAYS_S)
@@ -57,7 +52,7 @@ def retrying(action: Callable[[], T], what: str) -> T:
             if isinstance(cause, FileNotFoundError | NotADirectoryError | PermissionError):
                 raise cause from None
             if (delay := next(delays, None)) is None:
-                raise RunError(redact(f"cannot read {what}: {type(cause).__name__}: {cause}")) from None
+                raise RunError(bare_urls(f"cannot read {what}: {type(cause).__name__}: {cause}")) from None
             time.sleep(delay)
 
 
@@ -145,7 +140,7 @@ class _RetryingFile(io.RawIOBase):
         try:
             data = retrying(lambda: self._read_exactly(size), self._file.name)
         except OSError as error:
-            raise RunError(redact(f"cannot read {self._file.name}: {error!r}")) from None
+            raise RunError(bare_urls(f"cannot read {self._file.name}: {error!r}")) from None
         self._position += size
         return data
 

@@ -5,6 +5,7 @@ import json
 import os
 import statistics
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from benchmarks.measure import measure, run_omni_batch
 from benchmarks.workloads import HEADLINE, TEXT, VISION, WORKLOADS, job_of, one_layer_model, write_rows
 from huggingface_hub import snapshot_download
 
-from omni_batch.hardware import engine_runs_on_cpu, granted_cores
+from omni_batch.config.load import load_job
+from omni_batch.hardware import engine_runs_on_cpu, granted_cores, granted_memory_bytes
 from omni_batch.worker.environment import ALLOCATOR
+from omni_batch.worker.messages import EngineSpec
 
 CONTENDERS = {
     "omni": "omni_batch",
@@ -45,10 +48,21 @@ def run_ours(job: dict[str, Any], folder: Path) -> dict[str, Any]:
     }
 
 
+def our_dtype(job: dict[str, Any]) -> str:
+    """Where we choose float32 for the CPU's sake, anyone who tunes vLLM would too."""
+    with redirect_stdout(sys.stderr):  # vLLM logs to the stream that it finds on import
+        from omni_batch.engine.arguments import vllm_config
+
+    (stage,) = load_job(job | {"output": {"path": "unused"}}).stages
+    config = vllm_config(EngineSpec.of(stage), 1, granted_memory_bytes())
+    return str(config.model_config.dtype).removeprefix("torch.")
+
+
 def run_other(contender: str, job: dict[str, Any], folder: Path) -> dict[str, Any]:
     environment = dict(os.environ)
     if contender != "shipped" and engine_runs_on_cpu():
-        job = job | {"engine": {"enforce_eager": True, "block_size": 32} | job["engine"]}
+        tuning = {"enforce_eager": True, "block_size": 32, "dtype": our_dtype(job)}
+        job = job | {"engine": tuning | job["engine"]}
         environment |= {"GLIBC_TUNABLES": ALLOCATOR, "OMP_NUM_THREADS": str(granted_cores())}
         one_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         environment |= one_process if contender == "tuned" else {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}

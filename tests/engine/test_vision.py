@@ -11,6 +11,7 @@ from PIL import Image
 
 import omni_batch
 from omni_batch.config.load import ROOT
+from omni_batch.engine import cpu
 from tests.models import VISION, save_tiny_llava
 from tests.reference import (
     assert_close,
@@ -23,7 +24,8 @@ from tests.reference import (
 )
 
 PHOTOS = photos()
-ENGINE = {"mm_processor_kwargs": {"do_image_splitting": False}, "max_model_len": 512}
+DTYPE = "float32" if cpu.lacks_arithmetic(torch.bfloat16) else "bfloat16"  # plain vLLM would emulate it
+ENGINE = {"mm_processor_kwargs": {"do_image_splitting": False}, "max_model_len": 512, "dtype": DTYPE}
 SAMPLING = {"temperature": 0, "max_tokens": 8}
 JOB = {
     "model": {"name": VISION},
