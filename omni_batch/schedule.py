@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -154,43 +154,50 @@ def blocks(
         yield block
 
 
-class _Member(NamedTuple):
-    text: str
-    urgency: tuple[int, float]
-    arrival: int
-    task: Task
-
-
 def _ordered_groups(stage: Stage, tasks: list[Task]) -> list[list[Task]]:
     """Groups stay in the order of their first rows, but for priorities and long requests."""
-    good = [(task, task.prompt) for task in tasks if isinstance(task.prompt, Prompt)]
-    texts = [_flattened(prompt) for _, prompt in good]
-    uses = Counter(_name(media) for _, prompt in good for media in prompt.media)
+
+    def urgency(group: list[Task]) -> tuple[int, float]:
+        limits = (sampling_option(stage, task.prompt, "max_tokens") for task in group)
+        return _prompt(group[0]).priority, -max(
+            each if isinstance(each, int) else math.inf for each in limits
+        )
+
+    groups = _sharing_work([task for task in tasks if isinstance(task.prompt, Prompt)])
+    groups.sort(key=urgency)
+    groups[-TAIL_GROUPS:] = sorted(groups[-TAIL_GROUPS:], key=lambda g: (urgency(g), -len(_text(g[0]))))
+    return [[task] for task in tasks if isinstance(task.prompt, RowError)] + groups
+
+
+def _sharing_work(tasks: list[Task]) -> list[list[Task]]:
+    """Tasks by the media or opening that they share, each after the one with which it shares the most."""
+    texts = list(map(_text, tasks))
+    uses = Counter(_name(media) for task in tasks for media in _prompt(task).media)
     head = len(os.path.commonprefix(texts)) + SHARED_CHARACTERS  # noqa: RUF071
-    members: dict[tuple[Any, ...], list[_Member]] = {}
-    for (task, prompt), text in zip(good, texts, strict=True):
+    groups: dict[tuple[Any, ...], list[Task]] = {}
+    for task, text in zip(tasks, texts, strict=True):
+        prompt = _prompt(task)
         shared = [name for name in map(_name, prompt.media) if uses[name] > 1] if prompt.media else None
-        limit = sampling_option(stage, prompt, "max_tokens")
-        urgency = (prompt.priority, -limit if isinstance(limit, int) else -math.inf)
         key = (prompt.priority, prompt.adapter, *(shared or [text[:head]]))
-        members.setdefault(key, []).append(_Member(text, urgency, task.id, task))
+        groups.setdefault(key, []).append(task)
+    for group in groups.values():
+        if len(group) > 1:
+            group.sort(key=_text)
+    return list(groups.values())
 
-    def most_urgent(group: list[_Member]) -> tuple[int, float]:
-        return min(member.urgency for member in group)
 
-    groups = sorted(members.values(), key=most_urgent)
-    groups[-TAIL_GROUPS:] = sorted(groups[-TAIL_GROUPS:], key=lambda g: (most_urgent(g), -len(g[0].text)))
-    failed = [[task] for task in tasks if isinstance(task.prompt, RowError)]
-    # Sorted by text, each prompt follows the one with which it shares the most.
-    return failed + [[member.task for member in sorted(group)] for group in groups]
+def _prompt(task: Task) -> Prompt:
+    assert isinstance(task.prompt, Prompt)
+    return task.prompt
 
 
 def _name(media: Media) -> str:
     return media.digest or media.location or ""
 
 
-def _flattened(prompt: Prompt) -> str:
+def _text(task: Task) -> str:
     """A text that two prompts share for about as far as they share tokens."""
+    prompt = _prompt(task)
     names = map(_name, prompt.media)
     if prompt.messages is None:
         tokens = "".join(chr(token % 0xD000) * 4 for token in prompt.token_ids or ())
