@@ -1,4 +1,4 @@
-"""The kernels that stand in for vLLM's defaults on a CPU, against float32 torch."""
+"""What stands in for vLLM's defaults on a CPU."""
 
 from itertools import pairwise
 
@@ -6,12 +6,33 @@ import pytest
 import torch
 import vllm._custom_ops  # noqa: F401
 from torch.nn.functional import scaled_dot_product_attention
+from vllm.platforms import current_platform
 
+from omni_batch.config import Stage
 from omni_batch.engine import cpu
+from omni_batch.engine.arguments import vllm_config
+from omni_batch.worker.messages import EngineSpec
 
-pytestmark = pytest.mark.skipif(not cpu.has_fast_kernels(), reason="needs a CPU engine with AVX-512 BF16")
+
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="needs a CPU engine")
+@pytest.mark.parametrize(
+    ("native", "engine", "memory_bytes", "expected"),
+    [
+        (False, {}, 1 << 33, torch.float32),
+        (True, {}, 1 << 33, torch.bfloat16),
+        (False, {"dtype": "bfloat16"}, 1 << 33, torch.bfloat16),
+        (False, {}, 1 << 10, torch.bfloat16),
+    ],
+)
+def test_float32_replaces_an_emulated_type_if_it_fits_and_the_job_names_none(
+    monkeypatch, tiny_model, native, engine, memory_bytes, expected
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": native})
+    stage = Stage(model={"name": tiny_model}, engine=engine, prompt={"user": "any"})
+    assert vllm_config(EngineSpec.of(stage), 1, memory_bytes).model_config.dtype == expected
 
 
+@pytest.mark.skipif(not cpu.has_fast_kernels(), reason="needs a CPU engine with AVX-512 BF16")
 @pytest.mark.parametrize("size", [32, 64, 72, 80, 128])
 @pytest.mark.parametrize("lengths", [[1], [17, 17], [729], [64, 3, 1500, 40], [4200]])
 def test_encoder_attention_is_as_exact_as_torchs(size, lengths):

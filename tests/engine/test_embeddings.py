@@ -36,7 +36,7 @@ PATHS = {
     "v1": {"disable_log_stats": True},
     "v1-compiled": {"enforce_eager": False},
     "v1-two-ranks": {"tensor_parallel_size": 2},
-    "v2": {"seed": 2},
+    "v2": {"seed": 2, "dtype": "bfloat16"},
     "v2-compiled": {"seed": 2, "enforce_eager": False},
 }
 
