@@ -44,6 +44,12 @@ class Task:
     carried: pa.Table = None  # shared by a batch, so that one slow task does not hold on to its whole block
     id: int = field(default_factory=_task_ids.__next__)
 
+    @property
+    def valid_prompt(self) -> Prompt:
+        """The prompt of a task that is known not to have failed."""
+        assert isinstance(self.prompt, Prompt)
+        return self.prompt
+
 
 def request_digest(prompt: Prompt, salt: bytes) -> tuple[str, int]:
     """A hash of all that decides the answer, and the prompt's size without its media."""
@@ -159,9 +165,8 @@ def _ordered_groups(stage: Stage, tasks: list[Task]) -> list[list[Task]]:
 
     def urgency(group: list[Task]) -> tuple[int, float]:
         limits = (sampling_option(stage, task.prompt, "max_tokens") for task in group)
-        return _prompt(group[0]).priority, -max(
-            each if isinstance(each, int) else math.inf for each in limits
-        )
+        longest = max(limit if isinstance(limit, int) else math.inf for limit in limits)
+        return group[0].valid_prompt.priority, -longest
 
     groups = _sharing_work([task for task in tasks if isinstance(task.prompt, Prompt)])
     groups.sort(key=urgency)
@@ -172,11 +177,11 @@ def _ordered_groups(stage: Stage, tasks: list[Task]) -> list[list[Task]]:
 def _sharing_work(tasks: list[Task]) -> list[list[Task]]:
     """Tasks by the media or opening that they share, each after the one with which it shares the most."""
     texts = list(map(_text, tasks))
-    uses = Counter(_name(media) for task in tasks for media in _prompt(task).media)
+    uses = Counter(_name(media) for task in tasks for media in task.valid_prompt.media)
     head = len(os.path.commonprefix(texts)) + SHARED_CHARACTERS  # noqa: RUF071
     groups: dict[tuple[Any, ...], list[Task]] = {}
     for task, text in zip(tasks, texts, strict=True):
-        prompt = _prompt(task)
+        prompt = task.valid_prompt
         shared = [name for name in map(_name, prompt.media) if uses[name] > 1] if prompt.media else None
         key = (prompt.priority, prompt.adapter, *(shared or [text[:head]]))
         groups.setdefault(key, []).append(task)
@@ -186,18 +191,13 @@ def _sharing_work(tasks: list[Task]) -> list[list[Task]]:
     return list(groups.values())
 
 
-def _prompt(task: Task) -> Prompt:
-    assert isinstance(task.prompt, Prompt)
-    return task.prompt
-
-
 def _name(media: Media) -> str:
     return media.digest or media.location or ""
 
 
 def _text(task: Task) -> str:
     """A text that two prompts share for about as far as they share tokens."""
-    prompt = _prompt(task)
+    prompt = task.valid_prompt
     names = map(_name, prompt.media)
     if prompt.messages is None:
         tokens = "".join(chr(token % 0xD000) * 4 for token in prompt.token_ids or ())

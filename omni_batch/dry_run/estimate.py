@@ -117,8 +117,7 @@ def _shown(plan: Plan, task: Task, found: Measure | RowError) -> dict[str, Any]:
 
 def _turns(task: Task) -> int:
     """The answers to generate: more than one where `prompt.regenerate` is `all`."""
-    assert isinstance(task.prompt, Prompt)
-    return 1 + sum(message["content"] is None for message in task.prompt.messages or ())
+    return 1 + sum(message["content"] is None for message in task.valid_prompt.messages or ())
 
 
 def _repeated_media(tasks: list[Task]) -> int:

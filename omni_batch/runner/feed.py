@@ -101,13 +101,13 @@ def fetch_media(task: Task, fetch: Callable[[Media], Media], salt: bytes) -> Non
     """Give the task's media their content, or else the task its error."""
     if not _lacks_media(task):
         return
-    assert isinstance(task.prompt, Prompt)
+    prompt = task.valid_prompt
     try:
-        media = tuple(fetch(each) if each.content is None else each for each in task.prompt.media)
+        media = tuple(fetch(each) if each.content is None else each for each in prompt.media)
     except RowError as error:
         task.prompt = error
         return
-    task.prompt = replace(task.prompt, media=media)
+    task.prompt = replace(prompt, media=media)
     task.digest, _ = request_digest(task.prompt, salt)  # now of the content, not of its place
 
 

@@ -70,8 +70,7 @@ class Recovery:
 
     def note_success(self, task: Task) -> list[tuple[Task, Result]]:
         """The engine works. Returns the rows that may now be blamed."""
-        assert isinstance(task.prompt, Prompt)
-        self._in_a_row, self._harmless = 0, task.prompt
+        self._in_a_row, self._harmless = 0, task.valid_prompt
         guilty, self._guilty = self._guilty, []
         return [
             (each, Result(each.id, error=RowError("engine", f"this row kept ending its worker: {cause}")))

@@ -19,11 +19,10 @@ class Turns:
         self._answered: dict[int, list[dict[str, Any]]] = {}  # by task id
 
     def work(self, task: Task, identity: str) -> Work:
-        assert isinstance(task.prompt, Prompt)
         if not self._in_sequence:
-            return Work(task.id, task.prompt, identity)
+            return Work(task.id, task.valid_prompt, identity)
         turn = len(self._answered.get(task.id, ()))
-        return Work(task.id, next_request(task.prompt), f"{identity}:{turn}" if turn else identity)
+        return Work(task.id, next_request(task.valid_prompt), f"{identity}:{turn}" if turn else identity)
 
     def advance(self, answered: Finished) -> tuple[Finished, list[Task]]:
         """The rows that are whole or have failed, and those that go on to their next turn."""
@@ -32,16 +31,15 @@ class Turns:
         finished, going_on = [], []
         for task, result in answered:
             samples = [*self._answered.pop(task.id, ()), *result.samples]
-            assert isinstance(task.prompt, Prompt)
             if result.error:
                 finished.append((task, result))
-            elif sampling_option(self._stage, task.prompt, "n", 1) != 1:
+            elif sampling_option(self._stage, task.valid_prompt, "n", 1) != 1:
                 error = RowError("validate", "prompt.regenerate=all gives a row one sample, so n must be 1.")
                 finished.append((task, Result(task.id, error=error)))
-            elif (place := _first_open(task.prompt)) is None:
+            elif (place := _first_open(task.valid_prompt)) is None:
                 finished.append((task, Result(task.id, [_merged(samples)])))
             else:
-                prompt = _filled(task.prompt, place, samples[-1]["generation"])
+                prompt = _filled(task.valid_prompt, place, samples[-1]["generation"])
                 going_on.append(Task(prompt, task.positions, task.digest, task.num_bytes, task.carried))
                 self._answered[going_on[-1].id] = samples
         return finished, going_on
