@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from vllm.config import ModelConfig
-from vllm.multimodal.media import MediaWithBytes
 from vllm.multimodal.video import get_video_loader_backend_for_processor
 from vllm.transformers_utils.processor import get_video_processor_cls_name
 
@@ -58,8 +57,7 @@ class MediaLoader:
             embeds = usable_embeddings(to_torch(media.content), encoder_width(self._model), self._model.dtype)
             return [(media.modality, digest, embeds)]
         if media.modality == "image":
-            # Wrapped, it is not turned upright and copied a second time.
-            return [("image", digest, MediaWithBytes(decode_image(media, limits), b""))]
+            return [("image", digest, decode_image(media, limits))]
         if media.modality == "audio":
             return [("audio", digest, decode_audio(media, None, limits))]
         native = "video" in self._modalities

@@ -23,6 +23,8 @@ def decode_image(media: Media, limits: Limits) -> Image.Image:
     """Upright RGB pixels, with transparency laid on white and no metadata left to act on twice."""
     from vllm.multimodal.image import convert_image_mode, open_image
 
+    from omni_batch.media.shared_image import SharedImage
+
     with _content_of(media) as content:
         if isinstance(content, Tensor):
             image = image_of_array(to_numpy(content), limits)
@@ -41,9 +43,7 @@ def decode_image(media: Media, limits: Limits) -> Image.Image:
                 image = Image.fromarray(_to_uint8(np.asarray(image).clip(0, 65535).astype(np.uint16)))
         if image.mode == "RGB" and image.has_transparency_data:
             image = image.convert("RGBA")
-        image = convert_image_mode(image, "RGB")
-        image.info.clear()
-        return image
+        return SharedImage(convert_image_mode(image, "RGB"))
 
 
 def decode_audio(media: Media, rate: int | None, limits: Limits) -> tuple[np.ndarray, float]:

@@ -1,3 +1,4 @@
+import copy
 import io
 import struct
 import zlib
@@ -6,7 +7,7 @@ import av
 import numpy as np
 import pytest
 import soundfile
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageDraw, ImageFile, ImageOps
 
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError
@@ -51,6 +52,37 @@ def test_every_orientation_is_turned_once(format):
         image = decode_image(media("image", content), LIMITS)
         assert np.array_equal(image, expected)
         assert np.array_equal(ImageOps.exif_transpose(image), expected)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 3), (2401, 1999)])  # the last is larger than Pillow's blocks
+@pytest.mark.parametrize("format", ["JPEG", "TIFF", "BMP"])
+def test_the_array_of_a_decoded_image_is_pillows_own(size, format):
+    pixels = np.random.default_rng(0).integers(0, 256, (*size, 3), dtype=np.uint8)
+    content = encode(Image.fromarray(pixels), format)
+    expected = np.asarray(Image.open(io.BytesIO(content)))
+    image = decode_image(media("image", content), LIMITS)
+    assert np.array_equal(np.array(image.copy()), expected)
+    assert np.array_equal(np.asarray(image, np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda image: image.paste("red", (0, 0, 3, 3)),
+        lambda image: image.putalpha(7),
+        lambda image: image.thumbnail((4, 4)),
+        lambda image: ImageDraw.Draw(image).line((0, 0, 5, 5), "red"),
+        lambda image: np.array(image).fill(0),
+    ],
+)
+def test_a_processor_that_changes_its_copy_of_an_image_leaves_the_original(change):
+    image = decode_image(media("image", PIXELS), LIMITS)
+    changed, expected = image.copy(), Image.fromarray(PIXELS)
+    change(changed)
+    change(expected)
+    assert np.array_equal(changed, expected)
+    assert np.array_equal(copy.deepcopy(image), PIXELS)
+    assert np.array_equal(image, PIXELS)
 
 
 def test_a_sideways_jpeg_is_upright_from_bytes_path_and_url(tmp_path, serve):
