@@ -3,13 +3,16 @@
 import os
 import pickle
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import cv2
 import torch
 from vllm.config import ModelConfig
 from vllm.inputs import split_enc_dec_input
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.renderers import ChatParams
 from vllm.renderers.inputs.preprocess import parse_model_prompt
 from vllm.utils.jsontree import json_iter_leaves
@@ -63,6 +66,18 @@ def one_thread() -> Any:
     return set_default_torch_num_threads(1)
 
 
+def load_processor(renderer: Any) -> None:
+    """Load transformers' processor once, for the engine and for every render process that is forked later.
+
+    vLLM keeps one for each tokenizer object. The renderer's own is a pool for threads, which we have no use
+    for, and which transformers would copy whole several times.
+    """
+    if renderer.mm_processor:
+        renderer.mm_processor = MULTIMODAL_REGISTRY.create_processor(renderer.model_config)
+        with one_thread(), suppress(Exception):  # some models have none; the engine reports a broken one
+            renderer.mm_processor.info.get_hf_processor()
+
+
 class RowRenderer:
     def __init__(self, renderer: Any) -> None:
         self._renderer = renderer
@@ -78,6 +93,7 @@ class RowRenderer:
     def use_one_core(self) -> None:
         os.environ["OMP_NUM_THREADS"] = "1"  # vLLM sets torch's threads from this around each media item
         torch.set_num_threads(1)
+        cv2.setNumThreads(1)
 
     def render(self, settings: Settings, works: list[Work]) -> Iterator[Request | RowError]:
         for task_id, prompt, identity in works:

@@ -70,10 +70,11 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
     gc.disable()
     from omni_batch.engine.checks import checked_renderer, checked_widths
     from omni_batch.engine.engine import Engine
-    from omni_batch.engine.render import TENSOR_REDUCERS, RowRenderer
+    from omni_batch.engine.render import TENSOR_REDUCERS, RowRenderer, load_processor
 
     renderer = checked_renderer(launch)
     control.send(checked_widths(renderer, launch.settings))
+    load_processor(renderer)
     gc.freeze()
     gc.enable()
 
