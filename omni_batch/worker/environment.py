@@ -20,7 +20,15 @@ def render_processes() -> int:
     return min(max(cores - 3, 2), 32)
 
 
-def worker_environment(scratch: str) -> dict[str, str]:
+def gathering_s() -> float:
+    """How long an idle engine lets requests gather.
+
+    A step costs a CPU nearly as much for one row as for ten, and rendering could use those cycles.
+    """
+    return 1.0 if engine_runs_on_cpu() else 0.0
+
+
+def worker_environment(scratch: str, has_media: bool = False) -> dict[str, str]:
     defaults = {
         "VLLM_NO_USAGE_STATS": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -33,6 +41,6 @@ def worker_environment(scratch: str) -> dict[str, str]:
         # In a process of its own, vLLM's CPU engine leaves a core idle and starts a minute later.
         defaults |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(granted_cores())}
         # OpenMP's threads spin for milliseconds between operations, on cores that rendering could use.
-        defaults["GOMP_SPINCOUNT"] = "10000"
+        defaults["GOMP_SPINCOUNT"] = "1000" if has_media else "10000"
     # The worker imports what the runner can, such as a logits processor beside the user's script.
     return defaults | dict(os.environ) | {"TMPDIR": scratch, "PYTHONPATH": os.pathsep.join(sys.path)}

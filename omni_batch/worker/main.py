@@ -18,6 +18,7 @@ from omni_batch.records import Result
 from omni_batch.signals import STOP_SIGNALS
 from omni_batch.worker.channel import Channel
 from omni_batch.worker.cleanup import end_group
+from omni_batch.worker.environment import gathering_s
 from omni_batch.worker.messages import Launch, Report, Settings
 from omni_batch.worker.window import Window
 
@@ -90,7 +91,7 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
         theirs.close()
 
     # Twice what can run, so that the scheduler always has a request to put in a freed place.
-    window = Window(2 * renderer.config.scheduler_config.max_num_seqs, launch.window_bytes)
+    window = Window(2 * renderer.config.scheduler_config.max_num_seqs, launch.window_bytes, gathering_s())
     window.fill_from(outboxes, control)
     engine = (load_engine or Engine)(launch, renderer)
     threading.Thread(target=_die_with, args=(multiprocessing.active_children(),), daemon=True).start()

@@ -49,9 +49,12 @@ class Worker:
         self._scratch = tempfile.mkdtemp(prefix="omni_batch-")
         pairs = [socket.socketpair() for _ in range(2 + (run.render_processes or render_processes()))]
         theirs = [end.fileno() for _, end in pairs]
+        prompt = launch.settings.stage.prompt
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-P", "-m", self.module, self._scratch, *map(str, theirs)],
-            env=worker_environment(self._scratch),
+            env=worker_environment(
+                self._scratch, has_media=bool(prompt.images or prompt.audio or prompt.video)
+            ),
             pass_fds=theirs,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

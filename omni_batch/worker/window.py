@@ -1,5 +1,6 @@
 """The rendered requests that are in the engine or waiting for it, bounded in rows and in bytes."""
 
+import math
 import os
 import threading
 import time
@@ -9,15 +10,19 @@ from typing import Any
 
 from omni_batch.worker.channel import Channel
 
+# After this long without an arrival, no more requests are on their way.
+QUIET_S = 0.2
+
 
 class Window:
     """While it is full nothing more is received, which holds back the render processes and so the reader."""
 
-    def __init__(self, max_rows: int, max_bytes: int) -> None:
-        self._max_rows, self._max_bytes = max_rows, max_bytes
+    def __init__(self, max_rows: int, max_bytes: int, gathering_s: float) -> None:
+        self._max_rows, self._max_bytes, self._gathering_s = max_rows, max_bytes, gathering_s
         self._sizes: dict[int, int] = {}  # by task id
         self._bytes = 0
         self._arrived: list[Any] = []
+        self._last_arrival = -math.inf
         self._changed = threading.Condition()
 
     def fill_from(self, renderers: Iterable[Channel], control: Channel) -> None:
@@ -26,10 +31,15 @@ class Window:
         _forever(self._receive_settings, control)
 
     def wait(self, timeout_s: float) -> float:
-        """Wait for something to take, and return how long that took."""
+        """Wait for something to take, then for what follows close behind. Returns how long that took."""
         started = time.monotonic()
         with self._changed:
             self._changed.wait_for(lambda: self._arrived, timeout_s)
+            deadline = time.monotonic() + self._gathering_s
+            while self._arrived and self._has_room():
+                if (left := min(deadline, self._last_arrival + QUIET_S) - time.monotonic()) <= 0:
+                    break
+                self._changed.wait(left)
         return time.monotonic() - started
 
     def take(self) -> list[Any]:
@@ -51,6 +61,7 @@ class Window:
                 self._sizes[request.task_id] = request.num_bytes
                 self._bytes += request.num_bytes
                 self._arrived.append(request)
+                self._last_arrival = time.monotonic()
                 self._changed.notify_all()
 
     def _has_room(self) -> bool:
