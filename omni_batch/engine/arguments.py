@@ -38,7 +38,7 @@ def vllm_config(spec: EngineSpec, rows: int, memory_bytes: int) -> VllmConfig:
         **dict.fromkeys(spec.switches, True),
         **({"runner": "pooling"} if spec.pooling else {}),
         **adapter_arguments(spec),
-        **cpu.default_arguments(rows),
+        **cpu.default_arguments(rows, spec.pooling),
     }
     # Without LLM_CLASS, vLLM picks the small batch limits of an online server.
     config = EngineArgs(**defaults | given).create_engine_config(UsageContext.LLM_CLASS)

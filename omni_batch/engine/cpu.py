@@ -15,17 +15,19 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-# Compiling takes about a minute and speeds the language model up by a tenth or more.
-ROWS_THAT_REPAY_COMPILING = 10_000
+# Compiling a small model takes over a minute, which about 5,000 generated rows win back.
+# Pooled rows take far less time each, and gain less.
+ROWS_THAT_REPAY_COMPILING, POOLED_ROWS_THAT_REPAY_COMPILING = 10_000, 100_000
 
 # Enough for a full batch of typical rows. The cache is zeroed at start-up, so more only costs time.
 CACHED_TOKENS, TOKENS_A_ROW = 128 * 1024, 1024
 
 
-def default_arguments(rows: int) -> dict[str, Any]:
+def default_arguments(rows: int, pooling: bool) -> dict[str, Any]:
     if not current_platform.is_cpu():
         return {}
-    compiles = rows >= ROWS_THAT_REPAY_COMPILING and shutil.which("g++") is not None
+    enough = POOLED_ROWS_THAT_REPAY_COMPILING if pooling else ROWS_THAT_REPAY_COMPILING
+    compiles = rows >= enough and shutil.which("g++") is not None
     # Only whole blocks are shared between prompts, and 32 is the smallest that the fast kernels take.
     return {"enforce_eager": not compiles, "block_size": 32}
 
@@ -57,9 +59,14 @@ def size_cache(config: VllmConfig, given: Mapping[str, Any], rows: int, memory_b
     cache.kv_cache_memory_bytes = min(max(wanted, 1 << 27), affordable)
 
 
-def has_fast_kernels() -> bool:
-    """vLLM builds the kernels used below for x86 with AVX-512 BF16."""
+def has_fast_attention() -> bool:
+    """vLLM builds the kernel of `encoder_attention` for x86 with AVX-512 BF16."""
     return current_platform.is_cpu() and torch.cpu.get_capabilities().get("avx512_bf16", False)
+
+
+def is_faster_unpacked(dtype: torch.dtype) -> bool:
+    """Whether torch's product of many rows beats vLLM's on packed weights. It does by a tenth with AVX2."""
+    return dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def one_item_at_a_time(group: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
@@ -85,6 +92,20 @@ def encoder_attention(
         query, key, value, output, key, value, *runs, scale, 0.0, True, 0, lengths, None
     )
     return output[..., :size]
+
+
+def replace_gelus(model: nn.Module) -> None:
+    """torch's tanh is slow, and a sigmoid gives the same function."""
+    for gelu in model.modules():
+        if type(gelu) is nn.GELU and gelu.approximate == "tanh":
+            gelu.forward = _gelu_by_sigmoid
+
+
+def _gelu_by_sigmoid(states: torch.Tensor) -> torch.Tensor:
+    if states.dtype != torch.float32:  # each step would round
+        return functional.gelu(states, approximate="tanh")
+    slope = 2 * math.sqrt(2 / math.pi)
+    return (states * states).mul_(0.044715 * slope).add_(slope).mul_(states).sigmoid_().mul_(states)
 
 
 def fuse_norms(model: nn.Module) -> None:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
+from vllm import _custom_ops
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.models.interfaces import EagleModelMixin
@@ -62,10 +64,12 @@ class WorkerHooks:
     _encoder_outputs: list[torch.Tensor] | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)  # type: ignore[misc]
         runner = self.model_runner
+        load = partial(super().load_model, *args, **kwargs)  # type: ignore[misc]
         if self.device.type == "cpu":
-            self._tune_for_cpu(runner.get_model())
+            _load_for_cpu(load, runner, self.vllm_config.model_config)
+        else:
+            load()
         if layers := self.vllm_config.additional_config[_KEY]["layers"]:
             _require(runner, "use_aux_hidden_state_outputs")
             _return_layers(runner.get_model(), tuple(layers))
@@ -116,19 +120,6 @@ class WorkerHooks:
     @property
     def _is_v2(self) -> bool:
         return getattr(self.vllm_config, "use_v2_model_runner", True)  # from vLLM 0.34 there is no other
-
-    def _tune_for_cpu(self, model: Any) -> None:
-        for name in ("gpu_model_runner", "gpu.mm.encoder_runner"):  # V1's and V2's
-            if module := sys.modules.get(f"vllm.v1.worker.{name}"):
-                batching = cpu.one_item_at_a_time(group_and_batch_mm_kwargs)
-                module.group_and_batch_mm_kwargs = batching  # type: ignore[attr-defined]
-        if not cpu.has_fast_kernels():
-            return
-        if self.vllm_config.model_config.enforce_eager:
-            cpu.fuse_norms(model)
-        for layer in model.modules():
-            if isinstance(layer, MMEncoderAttention) and layer.num_heads == layer.num_kv_heads:
-                layer._forward_sdpa = partial(_encoder_attention, layer)
 
     def _record(self, capture: Capture, scheduled: Any) -> None:
         starts = {}
@@ -210,6 +201,35 @@ class WorkerHooks:
         _require(SchedulerOutput, "scheduled_new_reqs", "scheduled_cached_reqs", "scheduled_encoder_inputs")
         _require(NewRequestData, "prompt_len", "mm_features", "block_ids", "num_computed_tokens")
         _require(CachedRequestData, "new_block_ids", "num_computed_tokens")
+
+
+def _load_for_cpu(load: Callable[[], None], runner: Any, config: ModelConfig) -> None:
+    if cpu.is_faster_unpacked(config.dtype) and not config.quantization:
+        with mock.patch.object(_custom_ops, "_supports_onednn", False, create=True):
+            load()
+        if config.runner_type == "generate":
+            _pack_decoder(runner.get_model())
+    else:
+        load()
+    model = runner.get_model()
+    for name in ("gpu_model_runner", "gpu.mm.encoder_runner"):  # V1's and V2's
+        if module := sys.modules.get(f"vllm.v1.worker.{name}"):
+            batching = cpu.one_item_at_a_time(group_and_batch_mm_kwargs)
+            module.group_and_batch_mm_kwargs = batching  # type: ignore[attr-defined]
+    cpu.replace_gelus(model)
+    if config.enforce_eager:
+        cpu.fuse_norms(model)
+    for layer in model.modules() if cpu.has_fast_attention() else ():
+        if isinstance(layer, MMEncoderAttention) and layer.num_heads == layer.num_kv_heads:
+            layer._forward_sdpa = partial(_encoder_attention, layer)
+
+
+def _pack_decoder(model: Any) -> None:
+    """Unlike a media encoder, it often multiplies only a few rows, which packed weights do faster."""
+    encoders = tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
+    for name, layer in model.named_modules():
+        if "cpu_linear" in vars(layer) and not f"{name}.".startswith(encoders):
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 def _encoder_attention(layer: Any, query: Any, key: Any, value: Any, bounds: Any = None) -> torch.Tensor:
