@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-COLOURS = {"omni": "#1f6feb", "tuned": "#6e7781", "shipped": "#afb8c1", "ray": "#d4a72c"}
+COLOURS = {"omni": "#1f6feb", "api": "#79b8ff", "tuned": "#6e7781", "shipped": "#afb8c1", "ray": "#d4a72c"}
 LEFT, WIDTH, BAR = 200, 420, 16
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 from benchmarks.chart import write_chart
-from benchmarks.measure import measure, run_omni_batch
+from benchmarks.measure import measure, run_from_python, run_omni_batch
 from benchmarks.workloads import HEADLINE, TEXT, VISION, WORKLOADS, job_of, one_layer_model, write_rows
 from huggingface_hub import snapshot_download
 
@@ -22,21 +22,24 @@ from omni_batch.worker.messages import EngineSpec
 
 CONTENDERS = {
     "omni": "omni_batch",
+    "api": "omni_batch.run",
     "tuned": "vLLM, tuned",
     "shipped": "vLLM as shipped",
     "ray": "Ray Data LLM",
 }
+OURS = ("omni", "api")
 # Ray asks cloud metadata addresses who it is, so it runs where there is only loopback.
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
-def run_ours(job: dict[str, Any], folder: Path) -> dict[str, Any]:
+def run_ours(contender: str, job: dict[str, Any], folder: Path) -> dict[str, Any]:
     """It renders while the model loads, so start-up is taken from a one-row job, not from its own clock."""
-    include = "output.include=[prompt_token_ids,output_token_ids]"
-    single, summary = run_omni_batch(job, folder / "omni", include, "source.limit=1")
+    job = job | {"output": {"include": ["prompt_token_ids", "output_token_ids"]}}
+    run = run_from_python if contender == "api" else run_omni_batch
+    single, summary = run(job | {"source": job["source"] | {"limit": 1}}, folder / contender)
     startup_s = single.seconds - summary["timings"]["compute_s"]
-    whole, summary = run_omni_batch(job, folder / "omni", include)
-    rows = pq.read_table(folder / "omni/data").to_pylist()
+    whole, summary = run(job, folder / contender)
+    rows = pq.read_table(folder / contender / "data").to_pylist()
     return {
         "seconds": max(whole.seconds - startup_s, summary["timings"]["compute_s"]),
         "whole_s": whole.seconds,
@@ -91,14 +94,10 @@ def run_workload(name: str, options: argparse.Namespace) -> dict[str, Any]:
     job = job_of(workload, model, engine, folder / "rows.parquet")
 
     runs = {}
-    for contender in options.contenders if name in HEADLINE else ("omni", "tuned"):
-        if contender == "ray" and workload.outgrows_ray and options.scale > 0.15 and engine_runs_on_cpu():
-            print(
-                f"{name}: Ray Data LLM is left out, as it runs out of memory; try --scale 0.1",
-                file=sys.stderr,
-            )
+    for contender in options.contenders:
+        if name not in HEADLINE and contender not in (*OURS, "tuned"):
             continue
-        runs[contender] = run_ours(job, folder) if contender == "omni" else run_other(contender, job, folder)
+        runs[contender] = (run_ours if contender in OURS else run_other)(contender, job, folder)
     first = next(iter(runs.values()))
     results = {}
     for contender, run in runs.items():

@@ -9,6 +9,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+# Ray holds many batches of decoded images at once, so with large ones its default fills the memory.
+DEFAULT_BATCH_SIZE, MOST_ENCODED_BYTES = 32, 10 << 20
+
 
 def main():
     import ray
@@ -39,15 +42,16 @@ def main():
             "done": time.time(),
         }
 
+    table = pq.read_table(job["source"]["path"])
+    table = table.append_column("row", pa.array(range(len(table))))
     config = vLLMEngineProcessorConfig(
         model_source=job["model"]["name"],
         engine_kwargs=engine,
+        batch_size=min(max(len(table) * MOST_ENCODED_BYTES // table.nbytes, 1), DEFAULT_BATCH_SIZE),
         log_engine_metrics=False,
         prepare_multimodal_stage={"enabled": has_images, "chat_template_content_format": "openai"},
         **on_cpu,
     )
-    table = pq.read_table(job["source"]["path"])
-    table = table.append_column("row", pa.array(range(len(table))))
     blocks = [pa.Table.from_batches([batch]) for batch in table.to_batches(config.batch_size)]
     done = build_processor(config, preprocess=request, postprocess=answer)(
         ray.data.from_arrow(blocks)

@@ -44,7 +44,6 @@ class Workload:
     max_tokens: int
     engine: dict[str, Any] = field(default_factory=dict)
     kind: str = "chat"  # or "transcribe", "embed"
-    outgrows_ray: bool = False  # which holds every decoded image at once
 
 
 def words(rng: random.Random, count: int) -> str:
@@ -121,7 +120,7 @@ _JUDGE = {"max_model_len": 1024, "kv_cache_memory_bytes": 80 << 20}  # 5 documen
 WORKLOADS = {
     "vqa": Workload(VISION, _shuffled(_vqa), 40, 4, _VQA),
     "judge": Workload(TEXT, _shuffled(_judge), 30, 4, _JUDGE),
-    "feed": Workload(VISION, _captions(4000, 3000), 256, 4, _ONE_TILE | _ROOMY, outgrows_ray=True),
+    "feed": Workload(VISION, _captions(4000, 3000), 256, 4, _ONE_TILE | _ROOMY),
     "caption": Workload(VISION, _captions(640, 480), 128, 32, _ONE_TILE | _ROOMY),
     "chat": Workload(TEXT, _chat, 256, 128, _ROOMY),
     "vqa-sorted": Workload(VISION, _vqa, 40, 4, _VQA),
