@@ -8,7 +8,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from vllm import _custom_ops
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.models.interfaces import EagleModelMixin
@@ -205,7 +204,7 @@ class WorkerHooks:
 
 def _load_for_cpu(load: Callable[[], None], runner: Any, config: ModelConfig) -> None:
     if cpu.is_faster_unpacked(config.dtype) and not config.quantization:
-        with mock.patch.object(_custom_ops, "_supports_onednn", False, create=True):
+        with mock.patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm", _leave_unpacked):
             load()
         if config.runner_type == "generate":
             _pack_decoder(runner.get_model())
@@ -222,6 +221,10 @@ def _load_for_cpu(load: Callable[[], None], runner: Any, config: ModelConfig) ->
     for layer in model.modules() if cpu.has_fast_attention() else ():
         if isinstance(layer, MMEncoderAttention) and layer.num_heads == layer.num_kv_heads:
             layer._forward_sdpa = partial(_encoder_attention, layer)
+
+
+def _leave_unpacked(layer: Any, remove_weight: bool) -> None:
+    layer.cpu_linear = torch.nn.functional.linear
 
 
 def _pack_decoder(model: Any) -> None:
