@@ -2,7 +2,8 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -20,6 +21,7 @@ from omni_batch.engine.capture import KEEP_STATES, BlockLayout, Capture
 from omni_batch.errors import JobError, RunError
 
 _KEY = "omni_batch"
+_PACKING = "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"
 
 # The sums kept beside the KV cache may take this share of the device memory that vLLM left free.
 _SHARE_OF_FREE_MEMORY = 0.5
@@ -63,17 +65,20 @@ class WorkerHooks:
     _encoder_outputs: list[torch.Tensor] | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        runner = self.model_runner
-        load = partial(super().load_model, *args, **kwargs)  # type: ignore[misc]
-        if self.device.type == "cpu":
-            _load_for_cpu(load, runner, self.vllm_config.model_config)
-        else:
-            load()
+        runner, config = self.model_runner, self.vllm_config.model_config
+        on_cpu = self.device.type == "cpu"
+        unpacked = on_cpu and cpu.is_faster_unpacked(config.dtype) and not config.quantization
+        with mock.patch(_PACKING, _leave_unpacked) if unpacked else nullcontext():
+            super().load_model(*args, **kwargs)  # type: ignore[misc]
+        if unpacked and config.runner_type == "generate":
+            _pack_decoder(runner.get_model())
+        if on_cpu:
+            _tune_for_cpu(runner.get_model(), config)
         if layers := self.vllm_config.additional_config[_KEY]["layers"]:
             _require(runner, "use_aux_hidden_state_outputs")
             _return_layers(runner.get_model(), tuple(layers))
             runner.use_aux_hidden_state_outputs = True
-        if self._is_v2 and self.vllm_config.model_config.is_encoder_decoder:
+        if self._is_v2 and config.is_encoder_decoder:
             self._watch_encoder(runner.model_state)
 
     @torch.inference_mode()
@@ -202,15 +207,7 @@ class WorkerHooks:
         _require(CachedRequestData, "new_block_ids", "num_computed_tokens")
 
 
-def _load_for_cpu(load: Callable[[], None], runner: Any, config: ModelConfig) -> None:
-    if cpu.is_faster_unpacked(config.dtype) and not config.quantization:
-        with mock.patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm", _leave_unpacked):
-            load()
-        if config.runner_type == "generate":
-            _pack_decoder(runner.get_model())
-    else:
-        load()
-    model = runner.get_model()
+def _tune_for_cpu(model: Any, config: ModelConfig) -> None:
     for name in ("gpu_model_runner", "gpu.mm.encoder_runner"):  # V1's and V2's
         if module := sys.modules.get(f"vllm.v1.worker.{name}"):
             batching = cpu.one_item_at_a_time(group_and_batch_mm_kwargs)
@@ -218,7 +215,9 @@ def _load_for_cpu(load: Callable[[], None], runner: Any, config: ModelConfig) ->
     cpu.replace_gelus(model)
     if config.enforce_eager:
         cpu.fuse_norms(model)
-    for layer in model.modules() if cpu.has_fast_attention() else ():
+    if not cpu.has_fast_attention():
+        return
+    for layer in model.modules():
         if isinstance(layer, MMEncoderAttention) and layer.num_heads == layer.num_kv_heads:
             layer._forward_sdpa = partial(_encoder_attention, layer)
 
