@@ -94,9 +94,8 @@ def run_workload(name: str, options: argparse.Namespace) -> dict[str, Any]:
     job = job_of(workload, model, engine, folder / "rows.parquet")
 
     runs = {}
-    for contender in options.contenders:
-        if name not in HEADLINE and contender not in (*OURS, "tuned"):
-            continue
+    with_api = ["api"] if "api" in options.contenders else []
+    for contender in options.contenders if name in HEADLINE else ["omni", *with_api, "tuned"]:
         runs[contender] = (run_ours if contender in OURS else run_other)(contender, job, folder)
     first = next(iter(runs.values()))
     results = {}
