@@ -14,7 +14,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.models import save_tiny_llama
+from omni_batch.doctor.models import save_tiny_llama
 
 
 def committed(output: Path) -> set[Path]:

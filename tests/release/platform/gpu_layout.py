@@ -1,0 +1,33 @@
+"""A vLLM platform that computes on the CPU, in the processes and with the scheduling of a GPU.
+
+vLLM takes it as a plugin wherever this folder is on the path.
+"""
+
+import os
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+
+class GpuLayoutPlatform(CpuPlatform):
+    @property
+    def supported_dtypes(self):
+        """What `dtype: auto` may choose. Triton's interpreter does no arithmetic in 16 bits."""
+        return [torch.float32] if os.environ.get("TRITON_INTERPRET") else super().supported_dtypes
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """Undo what the CPU platform forces: spawning, a process for each rank, synchronous scheduling."""
+        parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
+        chosen = parallel.distributed_executor_backend, scheduler.async_scheduling
+        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+        super().check_and_update_config(vllm_config)
+        parallel.distributed_executor_backend, scheduler.async_scheduling = chosen
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
+        # The warm-up tries top-p sampling, whose CPU kernel in vLLM 0.36 is newer than those linked in.
+        if os.environ.get("TRITON_INTERPRET"):
+            vllm_config.kernel_config.enable_jit_warmup = False
+
+
+def register():
+    return f"{__name__}.GpuLayoutPlatform"
