@@ -4,7 +4,7 @@ import os
 import pytest
 
 import omni_batch
-from tests.models import save_tiny_llama
+from omni_batch.hardware import engine_runs_on_cpu
 
 # Set before anything imports vLLM or botocore, so that nothing but model downloads leaves loopback.
 os.environ.update(
@@ -19,10 +19,15 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
 )
 
+# These need the official release. Tests elsewhere that are marked `release` run in both lanes.
+collect_ignore = ["release"] if engine_runs_on_cpu() else []
+
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a two-layer random Llama with a chat template and one token a byte."""
+    from omni_batch.doctor.models import save_tiny_llama
+
     return save_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))
 
 
@@ -45,3 +50,15 @@ def run_rows(tmp_path, shared_engine):
 
     numbers = itertools.count()
     return run
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    """The module's workers are those of watched_worker.py. Gives the folder of their record."""
+    from omni_batch.worker.process import Worker
+
+    folder = tmp_path_factory.mktemp("watched")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Worker, "module", "tests.watched_worker")
+        patch.setenv("WATCHED_FOLDER", str(folder))
+        yield folder

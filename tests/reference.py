@@ -6,8 +6,10 @@ import pickle
 import subprocess
 import sys
 
+import av
 import numpy as np
 import pyarrow.parquet as pq
+import soundfile
 from PIL import Image
 
 from omni_batch.config.load import ROOT
@@ -71,3 +73,25 @@ def encoded(image, format="PNG"):
     stream = io.BytesIO()
     image.save(stream, format)
     return stream.getvalue()
+
+
+def tone(seconds, rate=16_000):
+    """As a WAV file."""
+    stream = io.BytesIO()
+    soundfile.write(stream, 0.3 * np.sin(np.arange(round(seconds * rate)) / 5), rate, format="WAV")
+    return stream.getvalue()
+
+
+def movie(seconds, fps=10, rate=16_000):
+    """An MP4 file that pans across a photograph, with a tone."""
+    file, photo = io.BytesIO(), opened(photos()["astronaut"])
+    with av.open(file, "w", format="mp4") as container:
+        picture = container.add_stream("libx264", rate=fps, width=64, height=64)
+        sound = container.add_stream("aac", rate=rate, layout="mono")
+        for index in range(seconds * fps):
+            container.mux(picture.encode(av.VideoFrame.from_image(photo.crop((index, 100, index + 64, 164)))))
+        samples = soundfile.read(io.BytesIO(tone(seconds, rate)), dtype="float32")[0]
+        frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
+        frame.sample_rate = rate
+        container.mux([*sound.encode(frame), *sound.encode(), *picture.encode()])
+    return file.getvalue()

@@ -1,6 +1,7 @@
 """From a job's `model` and `engine` to vLLM's configuration."""
 
 import dataclasses
+import secrets
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -34,12 +35,15 @@ def vllm_config(spec: EngineSpec, rows: int, memory_bytes: int) -> VllmConfig:
         "max_model_len": -1,  # the model's context, or as much of it as the cache can hold
         "disable_log_stats": True,
         "interleave_mm_strings": True,  # or templates that take plain text would move all media to the front
-        "mm_processor_cache_gb": 0.5,  # for each render process; the engine gets none
+        "mm_processor_cache_gb": 0.5,  # for each render process; the engine's is sized later
+        "seed": secrets.randbits(32),  # with vLLM's 0, replicas, shards and restarts would draw alike
         **dict.fromkeys(spec.switches, True),
         **({"runner": "pooling"} if spec.pooling else {}),
         **adapter_arguments(spec),
         **cpu.default_arguments(rows, spec.pooling),
     }
+    if given.get("tokenizer", spec.model.name) != spec.model.name:
+        defaults["tokenizer_revision"] = "main"  # or vLLM looks for the model's commit in that repository
     # Without LLM_CLASS, vLLM picks the small batch limits of an online server.
     config = EngineArgs(**defaults | given).create_engine_config(UsageContext.LLM_CLASS)
     if "dtype" not in given and cpu.is_better_in_float32(config.model_config, memory_bytes):

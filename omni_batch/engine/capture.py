@@ -47,6 +47,20 @@ class BlockLayout:
     size: int
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """The most that an engine can ask of a capture."""
+
+    requests: int  # running, or finished and not yet taken
+    step_positions: int
+    state_bytes: int  # of one number in the model's own type
+
+    def device_bytes(self, columns: int, blocks: int) -> int:
+        """Of the slots and their copy in `take`, a step's states in both types, and the blocks' sums."""
+        step = self.step_positions * (2 * self.state_bytes + 2 * 4)
+        return columns * (2 * 4 * SLOT_ROWS * (self.requests + 1) + step + 4 * blocks)
+
+
 class Capture:
     """Sums stay on the device, and nothing here waits for it until `take`.
 
@@ -55,7 +69,12 @@ class Capture:
     """
 
     def __init__(
-        self, wanted: Mapping[str, Embedding], width: int, device: torch.device, blocks: BlockLayout | None
+        self,
+        wanted: Mapping[str, Embedding],
+        width: int,
+        device: torch.device,
+        blocks: BlockLayout | None,
+        requests: int = 0,
     ) -> None:
         """`wanted` has layers counted from 0. `blocks` is None if a hit's blocks may not all be local."""
         self._wanted, self._width, self._device = wanted, width, device
@@ -71,8 +90,8 @@ class Capture:
         columns = len(self.layers) * width
         self._block_sums = torch.zeros(self._layout.count if self._layout else 0, columns, device=device)
         self._block_fill = np.zeros(len(self._block_sums), np.int64)  # positions in each sum
-        self._slots = torch.zeros(1, SLOT_ROWS, columns, device=device)  # slot 0 takes what is not wanted
-        self._free: list[int] = []
+        self._slots = torch.zeros(1 + requests, SLOT_ROWS, columns, device=device)
+        self._free = list(range(requests, 0, -1))  # slot 0 takes what is not wanted
         self._remembered: OrderedDict[str, dict[str, torch.Tensor]] = OrderedDict()
         self._views: deque[list[tuple[list[torch.Tensor], int]]] = deque()  # by step
         self.tracks: dict[str, Track] = {}

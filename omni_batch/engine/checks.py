@@ -12,9 +12,9 @@ from vllm.renderers.hf import ChatTemplateResolutionError
 from omni_batch.config import Stage
 from omni_batch.engine import internals
 from omni_batch.engine.arguments import vllm_config
-from omni_batch.engine.media import encoder_width
-from omni_batch.engine.outputs import reasoning_parser
+from omni_batch.engine.media import encoder_column_width, encoder_width
 from omni_batch.engine.parameters import Parameters, has_labels
+from omni_batch.engine.reasoning import reasoning_of
 from omni_batch.engine.render import RowRenderer, one_thread
 from omni_batch.engine.speech import Transcriber
 from omni_batch.errors import JobError, RowError
@@ -50,7 +50,7 @@ def checked_widths(renderer: Any, settings: Settings) -> Widths:
         else:
             params.verify(model)
     with _blaming("engine.reasoning_parser"):
-        reasoning_parser(renderer, stage)
+        reasoning_of(renderer, stage)
     _check_prompt(renderer, settings)
     for name in stage.embeddings:
         with _blaming(f"embeddings.{name}"):
@@ -59,10 +59,14 @@ def checked_widths(renderer: Any, settings: Settings) -> Widths:
         pooled = model.hf_config.num_labels
     else:
         pooled = stage.sampling.get("dimensions") or (model.embedding_size if stage.task == "embed" else 1)
-    return Widths(model.get_hidden_size(), encoder_width(model), pooled)
+    return Widths(model.get_hidden_size(), encoder_column_width(model, stage), pooled)
 
 
 def _check_task(model: ModelConfig, stage: Stage) -> None:
+    if model.is_encoder_decoder and not model.is_multimodal_model and model.using_transformers_backend():
+        raise JobError(
+            f"model.name: vLLM does not run text encoder-decoder models such as {stage.model.name}."
+        )
     if stage.task == "generate" and model.runner_type != "generate":
         raise JobError(
             f"task: {stage.model.name} does not generate text. Set task to embed, classify or score."
@@ -102,7 +106,7 @@ def _check_prompt(renderer: Any, settings: Settings) -> None:
 
 
 def _check_takes_embeddings(renderer: Any, settings: Settings, modality: Any) -> None:
-    width = encoder_width(renderer.model_config)
+    width = encoder_width(renderer.model_config, modality)
     blank = Media(
         modality, Tensor(bytes(4 * width), (1, width), "float32"), digest="blank", is_embedding=True
     )

@@ -2,23 +2,27 @@
 
 import copy
 import itertools
+import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm import LLMEngine, SamplingParams
+from vllm import LLMEngine, PoolingRequestOutput, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from omni_batch.engine.adapters import load_adapters
 from omni_batch.engine.capture import KEEP_STATES
+from omni_batch.engine.media_cache import MediaSender
 from omni_batch.engine.outputs import Outputs
 from omni_batch.engine.parameters import Parameters
+from omni_batch.engine.ranks import check_ranks_agree
+from omni_batch.engine.reasoning import reasoning_of
 from omni_batch.engine.render import Request
 from omni_batch.engine.speech import with_decoder_tokens
 from omni_batch.errors import RowError, RunError
 from omni_batch.omni import OmniProcessor
 from omni_batch.records import Result
-from omni_batch.worker.messages import Launch, Settings
+from omni_batch.worker.messages import Launch, Report, Settings
 
 
 @dataclass(slots=True)
@@ -26,7 +30,8 @@ class Flight:
     """A row inside the engine: one engine request for each piece of each sample."""
 
     request: Request
-    thorough: bool = False  # a second try, which shares nothing with other rows and so misses no state
+    uncached: bool = False  # a second try, which shares nothing with other rows and so misses no state
+    num_pieces: int = 0
     engine_ids: list[str] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     unfinished: int = 0
@@ -36,19 +41,20 @@ class Flight:
 class Engine:
     def __init__(self, launch: Launch, renderer: Any) -> None:
         self._renderer = renderer
-        if media := renderer.model_config.multimodal_config:
-            # The engine's media cache mirrors one sender's, in order. With several it gives wrong items.
-            media.mm_processor_cache_gb = 0
         self._llm = LLMEngine.from_vllm_config(
             renderer.config, UsageContext.LLM_CLASS, disable_log_stats=True
         )
         OmniProcessor.install(self._llm)
+        check_ranks_agree(self._llm, launch.engine.layers)
+        self._media = MediaSender(self._llm)
+        self._to_core, self._llm.engine_core.add_request = self._llm.engine_core.add_request, self._send
         self._adapters = load_adapters(self._llm, launch.engine)
         self._ids = map(str, itertools.count())
         self._running: dict[str, tuple[Flight, int]] = {}
         self._finished: list[Flight] = []
         self._refused: list[Result] = []
         self._released: list[int] = []
+        self._retrying: set[int] = set()
         self.use(launch.settings)
 
     @property
@@ -58,15 +64,16 @@ class Engine:
     def use(self, settings: Settings) -> None:
         self._embeddings = settings.stage.embeddings
         self._parameters = Parameters(self._llm.model_config, settings)
-        self._outputs = Outputs(self._renderer, settings)
+        self._reasoning = reasoning_of(self._renderer, settings.stage)
+        self._outputs = Outputs(self._renderer, settings, self._reasoning)
         # Blocks cached so far were not seen by the new capture.
         if not self._llm.reset_prefix_cache():
             raise RunError("the engine could not clear its prefix cache between stages")
         wanted = {name: embedding.model_dump() for name, embedding in self._embeddings.items()}
         self._shares_prefixes = self._llm.collective_rpc("start_capture", args=(wanted,))[0]
 
-    def add(self, request: Request, thorough: bool = False) -> None:
-        flight = Flight(request, thorough)
+    def add(self, request: Request) -> None:
+        flight = Flight(request, request.task_id in self._retrying, len(request.pieces))
         try:
             for piece, params in self._engine_requests(flight):
                 self._submit(flight, piece, params)
@@ -78,16 +85,20 @@ class Engine:
             self._take([(engine_id, 0, 0) for engine_id in flight.engine_ids])
             self._refused.append(Result(request.task_id, error=RowError("validate", str(error))))
             self._released.append(request.task_id)
+        if not request.language:
+            request.pieces = []  # the engine holds the media now
 
     def step(self) -> list[int]:
         """Advance the engine by one step. Returns the ids of the tasks that have left it."""
         for output in self._llm.step() if self._running else ():
+            if _finish_reason(output) == "abort":  # our own aborts give no output
+                raise RuntimeError("the engine was told to shut down")
             flight, place = self._running.pop(output.request_id)
             flight.outputs[place] = output
             flight.unfinished -= 1
             if flight.unfinished:
                 continue
-            if flight.request.language:
+            if flight.request.language and _finish_reason(output) != "error":
                 self._transcribe(flight)
             else:
                 self._finished.append(flight)
@@ -95,18 +106,25 @@ class Engine:
         released, self._released = self._released, []
         return released
 
-    def collect(self) -> list[Result]:
+    def collect(self) -> Report:
         """Results so far. Fetching embeddings makes the device wait, so it is done for many rows at once."""
         flights, self._finished = self._finished, []
         results, self._refused = self._refused, []
+        again = []
         captures = iter(self._take([span for flight in flights for span in self._spans(flight)]))
         for flight in flights:
             mine: list[Any] = [next(captures, {}) for _ in flight.outputs]
-            if None in mine and not flight.thorough:
-                self.add(flight.request, thorough=True)
-            else:
+            # The engine refuses a request whose media it no longer holds.
+            lost_media = flight.request.media_bytes and "error" in map(_finish_reason, flight.outputs)
+            if flight.uncached or not (None in mine or lost_media):
                 results.append(self._result(flight, mine))
-        return results
+                continue
+            if lost_media:
+                self._media.reset()
+            again.append(flight.request.task_id)
+        self._retrying.update(again)
+        self._retrying.difference_update(result.task_id for result in results)
+        return Report(results, again=again)
 
     def _engine_requests(self, flight: Flight) -> list[tuple[dict[str, Any], Any]]:
         request = flight.request
@@ -115,11 +133,14 @@ class Engine:
             opening = with_decoder_tokens(first, first["decoder_prompt"]["prompt_token_ids"][: slot.position])
             return [(opening, SamplingParams(temperature=0, max_tokens=1, allowed_token_ids=slot.token_ids))]
         samples = self._parameters.for_row(request.sampling, request.identity)
+        if self._reasoning:
+            for params in samples:
+                self._reasoning.adjust(params, request.template_arguments)
         for params in samples if self._embeddings else ():
-            if flight.thorough or not self._shares_prefixes:
+            if flight.uncached or not self._shares_prefixes:
                 params.skip_reading_prefix_cache = True
             # Only this process sees a stop string, by when the engine may be any number of steps ahead.
-            if flight.thorough or params.stop or self._llm.vllm_config.max_concurrent_batches > 2:
+            if flight.uncached or params.stop or self._llm.vllm_config.max_concurrent_batches > 2:
                 params.extra_args = (params.extra_args or {}) | {KEEP_STATES: True}
         return [(piece, params) for params in samples for piece in request.pieces]
 
@@ -130,12 +151,25 @@ class Engine:
             params.extra_kwargs = {"compressed_token_type_ids": piece["second_text_start"]}
         key = next(self._ids)
         adapter = self._adapters.get(request.adapter or "")
+        self._sending = request
         engine_id = self._llm.add_request(key, piece, params, lora_request=adapter, priority=request.priority)
         self._running[key] = (flight, len(flight.outputs))
         flight.engine_ids.append(engine_id)
         flight.outputs.append(None)
         flight.unfinished += 1
         flight.params = params
+
+    def _send(self, engine_request: Any) -> None:
+        """The last step of vLLM's `add_request`, once all its checks have passed."""
+        if self._reasoning:
+            self._reasoning.inform(engine_request, self._sending.template_arguments)
+        try:
+            self._media.strip(engine_request.mm_features or [])
+            self._to_core(engine_request)
+        except Exception:
+            self._llm.abort_request([engine_request.request_id], internal=True)
+            self._media.reset()
+            raise
 
     def _transcribe(self, flight: Flight) -> None:
         """Put the language that the model chose into each piece, and send the row in again."""
@@ -163,18 +197,31 @@ class Engine:
         )
 
     def _result(self, flight: Flight, captures: list[Any]) -> Result:
-        request, size = flight.request, len(flight.request.pieces)
+        request, size = flight.request, flight.num_pieces
         try:
             if None in captures:
                 raise RowError("engine", "the captured states do not line up with the row's tokens and media")
             samples = [
                 self._outputs.columns(
-                    flight.outputs[start : start + size], captures[start : start + size], flight.params
+                    flight.outputs[start : start + size],
+                    captures[start : start + size],
+                    flight.params,
+                    request.template_arguments,
                 )
                 for start in range(0, len(captures), size)
             ]
         except RowError as error:
             return Result(request.task_id, error=error)
+        except Exception as error:  # a parser, or the model's own clean-up, may fail on any answer
+            traceback.print_exc()
+            cause = f"the answer could not be read: {type(error).__name__}: {error}"
+            return Result(request.task_id, error=RowError("engine", cause))
         for sample in samples:
             sample["truncated"] = request.truncated
         return Result(request.task_id, samples)
+
+
+def _finish_reason(output: Any) -> str | None:
+    if isinstance(output, PoolingRequestOutput):
+        return "error" if output.error else None
+    return output.outputs[0].finish_reason

@@ -2,12 +2,13 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
 
+import psutil
 import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention import MMEncoderAttention
@@ -17,14 +18,14 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from omni_batch.config import Embedding
 from omni_batch.engine import cpu
-from omni_batch.engine.capture import KEEP_STATES, BlockLayout, Capture
+from omni_batch.engine.capture import KEEP_STATES, BlockLayout, Capacity, Capture
 from omni_batch.errors import JobError, RunError
 
 _KEY = "omni_batch"
 _PACKING = "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"
 
-# The sums kept beside the KV cache may take this share of the device memory that vLLM left free.
-_SHARE_OF_FREE_MEMORY = 0.5
+# The sums kept beside the KV cache may take this share of the device memory that the weights leave.
+_SHARE_FOR_BLOCK_SUMS = 0.05
 
 
 def layer_index(model: ModelConfig, layer: int) -> int:
@@ -38,14 +39,19 @@ def layer_index(model: ModelConfig, layer: int) -> int:
     return index
 
 
-def hook_into_workers(config: VllmConfig, layers: Iterable[int]) -> None:
+def hook_into_workers(config: VllmConfig, layers: Collection[int]) -> None:
     """Have vLLM build its workers with `WorkerHooks`. A mere extension could not act before compilation."""
     parallel, model = config.parallel_config, config.model_config
     depth = _depth(model)
     bases = [name for name in (parallel.worker_cls, parallel.worker_extension_cls) if name]
     inner = sorted({layer % (depth + 1) for layer in layers} - {depth})
     # additional_config is part of the compile cache's key, as the choice of layers must be.
-    config.additional_config = {**config.additional_config, _KEY: {"bases": bases, "layers": inner}}
+    ours = {
+        "bases": bases,
+        "layers": inner,
+        "reserved_layers": len({layer % (depth + 1) for layer in layers}),
+    }
+    config.additional_config = {**config.additional_config, _KEY: ours}
     parallel.worker_cls, parallel.worker_extension_cls = f"{__name__}.make_worker", ""
 
 
@@ -62,6 +68,8 @@ class WorkerHooks:
     device: torch.device
     rank: int
     _capture: Capture | None = None
+    _reserved: torch.Tensor | None = None
+    _reserved_blocks = sys.maxsize  # a CPU needs no reservation
     _encoder_outputs: list[torch.Tensor] | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -80,6 +88,7 @@ class WorkerHooks:
             runner.use_aux_hidden_state_outputs = True
         if self._is_v2 and config.is_encoder_decoder:
             self._watch_encoder(runner.model_state)
+        self._reserve_memory()
 
     @torch.inference_mode()
     def execute_model(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,11 +110,10 @@ class WorkerHooks:
         return output
 
     @torch.inference_mode()
-    def start_capture(self, wanted: dict[str, dict[str, Any]]) -> bool:
+    def start_capture(self, wanted: dict[str, dict[str, Any]], on_every_rank: bool = False) -> bool:
         """Returns whether requests may read the prefix cache."""
-        self._capture = None
-        # With tensor parallelism, every rank has the same states.
-        if not wanted or self.rank != 0:
+        self._capture = self._reserved = None
+        if not wanted or not (self.rank == 0 or on_every_rank):
             return True
         self._check_internals()
         model = self.vllm_config.model_config
@@ -113,8 +121,9 @@ class WorkerHooks:
             name: Embedding(**fields).model_copy(update={"layer": layer_index(model, fields["layer"])})
             for name, fields in wanted.items()
         }
-        columns = model.get_hidden_size() * len({each.layer for each in embeddings.values()})
-        self._capture = Capture(embeddings, model.get_hidden_size(), self.device, self._block_layout(columns))
+        self._capture = Capture(
+            embeddings, model.get_hidden_size(), self.device, self._block_layout(), self._capacity.requests
+        )
         return self._capture.allows_prefix_hits
 
     @torch.inference_mode()
@@ -123,7 +132,34 @@ class WorkerHooks:
 
     @property
     def _is_v2(self) -> bool:
-        return getattr(self.vllm_config, "use_v2_model_runner", True)  # from vLLM 0.34 there is no other
+        return getattr(self.vllm_config, "use_v2_model_runner", True)  # vLLM 0.36 has no other
+
+    @property
+    def _capacity(self) -> Capacity:
+        scheduler, dtype = self.vllm_config.scheduler_config, self.vllm_config.model_config.dtype
+        # The worker's window holds twice the running requests, and as many may finish between two takes.
+        return Capacity(4 * scheduler.max_num_seqs, scheduler.max_num_batched_tokens, dtype.itemsize)
+
+    def _reserve_memory(self) -> None:
+        """vLLM gives its cache all that is free after loading, and then caps torch's allocator.
+
+        So capture's memory is held from now, and handed back to that allocator when capture starts.
+        """
+        config, layers = self.vllm_config, self.vllm_config.additional_config[_KEY]["reserved_layers"]
+        if not layers or self.rank != 0:
+            return
+        model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+        columns = layers * model.get_hidden_size()
+        free = cache.kv_cache_memory_bytes or _free_bytes(self.device)
+        # The fewest bytes that a token may take: keys and values, or one latent vector, in 8 bits.
+        numbers = (1 if model.use_mla else 2) * model.get_num_kv_heads(parallel) * model.get_head_size()
+        itemsize = model.dtype.itemsize if cache.cache_dtype == "auto" else 1
+        block_bytes = cache.block_size * numbers * itemsize * model.get_num_layers(parallel)
+        affordable = int(_free_bytes(self.device) * _SHARE_FOR_BLOCK_SUMS) // (4 * columns)
+        self._reserved_blocks = min(cache.num_gpu_blocks_override or free // max(block_bytes, 1), affordable)
+        size = self._capacity.device_bytes(columns, self._reserved_blocks)
+        self._reserved = torch.empty(size, dtype=torch.uint8, device=self.device)
+        print(f"Reserved {size / 2**20:,.0f} MiB for capturing embeddings")
 
     def _record(self, capture: Capture, scheduled: Any) -> None:
         starts = {}
@@ -173,8 +209,11 @@ class WorkerHooks:
 
         model_state.prepare_inputs = watched
 
-    def _block_layout(self, columns: int) -> BlockLayout | None:
-        """None where a hit can name blocks that are gone (sliding windows) or were filled elsewhere."""
+    def _block_layout(self) -> BlockLayout | None:
+        """None where a hit can name blocks that are gone (sliding windows) or were filled elsewhere.
+
+        None too where the blocks' sums would take too much memory. Rows then share no prefix.
+        """
         config, cache = self.vllm_config, self.model_runner.kv_cache_config
         model = config.model_config
         forgets = model.get_sliding_window() or model.attention_chunk_size or model.is_attention_free
@@ -182,12 +221,10 @@ class WorkerHooks:
             return None
         if config.parallel_config.decode_context_parallel_size > 1:
             return None
-        if self.device.type != "cpu":
-            free, _ = torch.accelerator.get_memory_info()
-            if cache.num_blocks * columns * 4 > free * _SHARE_OF_FREE_MEMORY:
-                return None
+        if cache.num_blocks > self._reserved_blocks:
+            return None
         (group,) = cache.kv_cache_groups
-        spec = getattr(group, "kv_cache_spec", group)  # from vLLM 0.35, the group itself has the size
+        spec = getattr(group, "kv_cache_spec", group)  # in vLLM 0.36, the group itself has the size
         return BlockLayout(cache.num_blocks, spec.block_size)
 
     def _check_internals(self) -> None:
@@ -205,6 +242,13 @@ class WorkerHooks:
         _require(SchedulerOutput, "scheduled_new_reqs", "scheduled_cached_reqs", "scheduled_encoder_inputs")
         _require(NewRequestData, "prompt_len", "mm_features", "block_ids", "num_computed_tokens")
         _require(CachedRequestData, "new_block_ids", "num_computed_tokens")
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    torch.accelerator.empty_cache()  # of what loading left behind
+    return torch.accelerator.get_memory_info()[0]
 
 
 def _tune_for_cpu(model: Any, config: ModelConfig) -> None:
@@ -254,7 +298,7 @@ def _return_layers(model: Any, layers: tuple[int, ...]) -> None:
     for holder in holders:
         _require(holder, "_set_aux_hidden_state_layers", "_maybe_add_hidden_state")
         _copy_first_states(type(holder))
-    # Without a holder, a model runs on transformers, and vLLM 0.32 would take layer 0 for the last.
+    # Without a holder, a model runs on transformers under vLLM 0.32, which would take layer 0 for the last.
     if hasattr(model, "set_aux_hidden_state_layers") and (holders or 0 not in layers):
         model.set_aux_hidden_state_layers(layers)
     elif len(holders) == 1:  # a multimodal model that does not pass on what its language model can do

@@ -1,29 +1,29 @@
 """From vLLM's outputs for the pieces of one sample to that sample's columns."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from vllm import PoolingRequestOutput, RequestOutput, SamplingParams
-from vllm.model_executor.model_loader import get_model_cls
 
-from omni_batch.config import Embedding, Stage
-from omni_batch.engine.media import encoder_width
+from omni_batch.config import Embedding
+from omni_batch.engine.media import encoder_column_width, encoder_width
+from omni_batch.engine.reasoning import Arguments, Reasoning
+from omni_batch.engine.speech import transcript
 from omni_batch.errors import RowError
 from omni_batch.worker.messages import Settings
 
-Split = Callable[[str], tuple[str | None, str | None]]
-
 
 class Outputs:
-    def __init__(self, renderer: Any, settings: Settings) -> None:
+    def __init__(self, renderer: Any, settings: Settings, reasoning: Reasoning | None) -> None:
         self._renderer, self._stage, self._include = renderer, settings.stage, settings.include
-        self._split_reasoning = reasoning_parser(renderer, settings.stage)
+        self._reasoning = reasoning
 
-    def columns(self, outputs: list[Any], captures: list[dict[str, Any]], params: Any) -> dict[str, Any]:
+    def columns(
+        self, outputs: list[Any], captures: list[dict[str, Any]], params: Any, arguments: Arguments
+    ) -> dict[str, Any]:
         prompt_ids = [token for output in outputs for token in output.prompt_token_ids]
         generates = self._stage.task == "generate"
-        columns = self._generated(outputs, params) if generates else self._pooled(outputs)
+        columns = self._generated(outputs, params, arguments) if generates else self._pooled(outputs)
         columns["num_prompt_tokens"] = len(prompt_ids)
         if "prompt_token_ids" in self._include:
             columns["prompt_token_ids"] = prompt_ids
@@ -35,16 +35,23 @@ class Outputs:
             columns["rendered_prompt"] = "".join(texts)
         for name, embedding in self._stage.embeddings.items():
             columns[name] = _embedding(name, embedding, [capture[name] for capture in captures])
-            width = encoder_width(self._renderer.model_config) if embedding.of == "encoder" else None
-            if width and any(item.shape[-1] != width for item in columns[name]):
-                raise RowError("engine", f"embedding {name!r}: this model's encoder is not {width} wide")
+            if embedding.of == "encoder":
+                columns[name] = [self._widened(name, item) for item in columns[name]]
         return columns
 
-    def _generated(self, outputs: list[RequestOutput], params: SamplingParams) -> dict[str, Any]:
+    def _widened(self, name: str, item: np.ndarray) -> np.ndarray:
+        """Beside stacked image features, audio has zeros for the further layers, as it has in the model."""
+        model = self._renderer.model_config
+        width = encoder_column_width(model, self._stage)
+        if item.shape[-1] not in (width, encoder_width(model, "audio")):
+            raise RowError("engine", f"embedding {name!r}: this model's encoder is not {width} wide")
+        return np.pad(item, [(0, 0)] * (item.ndim - 1) + [(0, width - item.shape[-1])])
+
+    def _generated(
+        self, outputs: list[RequestOutput], params: SamplingParams, arguments: Arguments
+    ) -> dict[str, Any]:
         answers = [output.outputs[0] for output in outputs]
         reasons = [answer.finish_reason for answer in answers]
-        if "abort" in reasons:  # our own aborts give no output
-            raise RuntimeError("the engine was told to shut down")
         if "error" in reasons:
             raise RowError("engine", "the engine could not finish the request; its log says why")
         token_ids = [token for answer in answers for token in answer.token_ids]
@@ -54,11 +61,11 @@ class Outputs:
             "num_output_tokens": len(token_ids),
         }
         if self._stage.prompt.transcribes:
-            cleaned = get_model_cls(self._renderer.model_config).post_process_output
-            columns["generation"] = " ".join(filter(None, (cleaned(each.text).strip() for each in answers)))
-        if self._split_reasoning:
-            columns["reasoning"], answer = self._split_reasoning(columns["generation"])
-            columns["generation"] = answer or ""
+            columns["generation"] = transcript(self._renderer.model_config, [each.text for each in answers])
+        if self._reasoning:
+            columns["reasoning"], columns["generation"] = self._reasoning.split(
+                columns["generation"], token_ids, outputs[0].prompt_token_ids, arguments
+            )
         if "output_token_ids" in self._include:
             columns["output_token_ids"] = token_ids
         if "logprobs" in self._include:
@@ -84,21 +91,6 @@ class Outputs:
             label = self._renderer.model_config.hf_config.id2label[int(first.argmax())]
             return columns | {"label": label, "probabilities": first}
         return columns | {"score": float(_unit(first) @ _unit(rest[0]) if rest else first.item())}
-
-
-def reasoning_parser(renderer: Any, stage: Stage) -> Split | None:
-    """A function from an answer to its reasoning and the rest, if the job names one of vLLM's parsers."""
-    if not (name := stage.engine.get("reasoning_parser")):
-        return None
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-    from vllm.reasoning import ReasoningParserManager
-
-    arguments = stage.prompt.chat_template_kwargs
-    parser = ReasoningParserManager.get_reasoning_parser(name)(
-        renderer.tokenizer, chat_template_kwargs=arguments
-    )
-    request = ChatCompletionRequest(messages=[], chat_template_kwargs=arguments)
-    return lambda text: parser.extract_reasoning(text, request)
 
 
 def _logprobs(token_ids: list[int], positions: Any, likeliest: int | None) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from omni_batch.worker.messages import Settings
 # The most that vLLM's GPU sampler has room for. It finds out in mid-step, and dies.
 SAMPLER_LIMITS = {"allowed_token_ids": 1024, "logit_bias": 1024}
 MOST_STOP_IDS_WITH_MIN_TOKENS = 120  # of 128, leaving some for the model's own
+NEVER = -1e9  # as a logit bias
 
 
 class Parameters:
@@ -24,11 +25,19 @@ class Parameters:
     def __init__(self, model: ModelConfig, settings: Settings) -> None:
         stage = settings.stage
         self._kind = SamplingParams if stage.task == "generate" else PoolingParams
+        self._suppressed: dict[int, float] = {}
         defaults: dict[str, Any]
         if stage.task == "generate":
             defaults = {"max_tokens": None, **model.get_diff_sampling_param()}
             defaults |= {name: 0 for name in ("logprobs", "prompt_logprobs") if name in settings.include}
             defaults |= {"temperature": 0} if stage.prompt.transcribes else {}
+            # A seed for the whole engine would give every replica and shard the same draws.
+            defaults["seed"] = stage.engine.get("seed")
+            # vLLM reads neither of these keys of a generation config.
+            generation = {} if model.generation_config == "vllm" else model.try_get_generation_config()
+            self._suppressed = dict.fromkeys(generation.get("suppress_tokens") or (), NEVER)
+            if generation.get("eos_token_id") in (generation.get("begin_suppress_tokens") or ()):
+                defaults["min_tokens"] = 1
         else:
             defaults = {"task": "classify" if stage.task != "embed" and has_labels(model) else "embed"}
         self._options = self._checked(defaults, stage.sampling)
@@ -53,6 +62,12 @@ class Parameters:
         options = base | typed_options("sampling", given, _fields(self._kind))
         if options.get("logit_bias"):  # JSON and the command line give its keys as text
             options["logit_bias"] = {int(token): float(bias) for token, bias in options["logit_bias"].items()}
+        if self._suppressed:
+            options["logit_bias"] = self._suppressed | (options.get("logit_bias") or {})
+        if options.get("prompt_logprobs") is not None and options.get("skip_reading_prefix_cache") is False:
+            raise ValueError(
+                "prompt logprobs need every position computed; leave skip_reading_prefix_cache unset"
+            )
         held_back = {"stop_token_ids": MOST_STOP_IDS_WITH_MIN_TOKENS} if options.get("min_tokens") else {}
         for key, most in (SAMPLER_LIMITS | held_back).items():
             if len(options.get(key) or ()) > most:

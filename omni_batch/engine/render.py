@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import cv2
@@ -19,14 +19,20 @@ from vllm.utils.jsontree import json_iter_leaves
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
+from omni_batch.engine.long_text import shortened
 from omni_batch.engine.media import MediaLoader
+from omni_batch.engine.media_checks import ClipCheck, check_placeholders
 from omni_batch.engine.parameters import has_labels
 from omni_batch.engine.speech import LanguageSlot, Transcriber
+from omni_batch.engine.template_check import TemplateCheck
 from omni_batch.errors import RowError, suggest
+from omni_batch.media.allowance import Allowance
 from omni_batch.omni.payload import from_raw_bytes, raw_bytes, to_torch, unpack
 from omni_batch.omni.renderer import PAYLOAD_KEYS
 from omni_batch.records import Prompt
 from omni_batch.worker.messages import Settings, Work
+
+MAX_MESSAGE_CHARS = 600  # a processor's error can quote the row's pixels
 
 TENSOR_REDUCERS: dict[type, Callable[[Any], Any]] = {
     torch.Tensor: lambda t: (
@@ -48,17 +54,22 @@ class Request:
     pieces: list[dict[str, Any]] = field(default_factory=list)
     truncated: bool = False
     language: LanguageSlot | None = None
-    num_bytes: int = 0  # inside an engine, where each sample has its own copy even of shared media
+    template_arguments: dict[str, Any] | None = None
+    num_bytes: int = 0  # of one sample, without its media
+    samples: int = 1
+    media_bytes: dict[str, int] = field(default_factory=dict)  # by each item's hash
 
 
-def _size(piece: dict[str, Any]) -> int:
-    _, decoder = split_enc_dec_input(piece)
-    size = 40 * len(decoder.get("prompt_token_ids") or ())  # each a Python int in a list
-    size += sum(len(pickle.dumps(decoder[key])) for key in PAYLOAD_KEYS if key in decoder)
-    media = [item.get_data() for items in decoder.get("mm_kwargs", {}).values() for item in items]
-    return size + sum(
-        getattr(leaf, "nbytes", 0) for leaf in json_iter_leaves([media, decoder.get("prompt_embeds")])
-    )
+def _measure(request: Request) -> None:
+    for piece in request.pieces:
+        _, decoder = split_enc_dec_input(piece)
+        request.num_bytes += 40 * len(decoder.get("prompt_token_ids") or ())  # each a Python int in a list
+        request.num_bytes += sum(len(pickle.dumps(decoder[key])) for key in PAYLOAD_KEYS if key in decoder)
+        request.num_bytes += getattr(decoder.get("prompt_embeds"), "nbytes", 0)
+        for modality, items in decoder.get("mm_kwargs", {}).items():
+            for name, item in zip(decoder["mm_hashes"][modality], items, strict=True):
+                leaves = json_iter_leaves(item.get_data())
+                request.media_bytes[name] = sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
 
 
 def one_thread() -> Any:
@@ -79,10 +90,16 @@ def load_processor(renderer: Any) -> None:
 
 
 class RowRenderer:
-    def __init__(self, renderer: Any) -> None:
+    def __init__(
+        self, renderer: Any, context: Callable[[], int] | None = None, allowance: Allowance | None = None
+    ) -> None:
+        """`context` gives the engine's `max_model_len`, which it may lower as it loads to fit its memory."""
         self._renderer = renderer
+        self._context = context or (lambda: renderer.model_config.max_model_len)
         self._model: ModelConfig = renderer.model_config
-        self._media = MediaLoader(renderer)
+        self._media = MediaLoader(renderer, allowance)
+        self._check_clips = ClipCheck()
+        self._template_checks: dict[str | None, TemplateCheck] = {}
         self._transcribers: dict[str | None, Transcriber] = {}
         # A chat template brings its own start token.
         self._chat_tokenizing = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
@@ -99,32 +116,46 @@ class RowRenderer:
         for task_id, prompt, identity in works:
             adapter = prompt.adapter or settings.stage.model.adapter
             request = Request(task_id, identity, prompt.sampling, adapter, prompt.priority)
+            request.template_arguments = prompt.chat_template_kwargs
             try:
                 self._fill(request, settings, prompt)
                 samples = (settings.stage.sampling | (prompt.sampling or {})).get("n")
-                request.num_bytes = sum(map(_size, request.pieces)) * (samples if type(samples) is int else 1)
+                request.samples = samples if type(samples) is int else 1
+                _measure(request)
                 yield request
             except RowError as error:
                 yield error
             except MemoryError:
                 raise
             except Exception as error:  # templates and processors raise anything at all
-                yield RowError("render", f"{type(error).__name__}: {error}")
+                yield RowError("render", f"{type(error).__name__}: {error}"[:MAX_MESSAGE_CHARS])
         self._media.forget()
 
     def chat(self, settings: Settings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
-        arguments = {"add_generation_prompt": True, "tokenize": self._template_tokenizes}
-        if prompt.tools:
-            arguments["tools"] = prompt.tools
-        params = ChatParams(
-            chat_template=settings.stage.prompt.chat_template,
-            chat_template_kwargs=arguments | (prompt.chat_template_kwargs or {}),
-        )
+        params = self._chat_params(settings.stage.prompt.chat_template, prompt)
         # skip_mm_cache picks vLLM's cache that keeps whole items here, and assumes nothing of the engine.
         _, (rendered,) = self._renderer.render_chat(
             [prompt.messages], params, tokenizing, prompt_extras=extras, skip_mm_cache=True
         )
         return rendered
+
+    def _chat_params(self, template: str | None, prompt: Prompt) -> ChatParams:
+        arguments = {"add_generation_prompt": True, "tokenize": self._template_tokenizes}
+        if prompt.tools:
+            arguments["tools"] = prompt.tools
+        return ChatParams(
+            chat_template=template, chat_template_kwargs=arguments | (prompt.chat_template_kwargs or {})
+        )
+
+    def _check_template(self, template: str | None, prompt: Prompt) -> None:
+        if template not in self._template_checks:
+            name = "prompt.chat_template" if template else f"the chat template of {self._model.tokenizer}"
+            self._template_checks[template] = TemplateCheck(partial(self._chat_text, template), name)
+        self._template_checks[template](prompt)
+
+    def _chat_text(self, template: str | None, prompt: Prompt) -> str:
+        _, rendered = self._renderer.render_messages(prompt.messages, self._chat_params(template, prompt))
+        return rendered.get("prompt") or self._renderer.tokenizer.decode(rendered["prompt_token_ids"])
 
     def _fill(self, request: Request, settings: Settings, prompt: Prompt) -> None:
         config, adapters = settings.stage.prompt, settings.stage.model.adapters
@@ -137,26 +168,34 @@ class RowRenderer:
             if config.language not in self._transcribers:
                 self._transcribers[config.language] = Transcriber(self._renderer, config.language)
             transcriber = self._transcribers[config.language]
-            request.pieces = transcriber.render(prompt, extras, settings.limits)
+            self._media.forget()
+            request.pieces = transcriber.render(prompt, extras, settings.limits, self._media.reserve)
             request.language = transcriber.language_slot(request.pieces[0])
             return
+        prompt = shortened(prompt, self._renderer.tokenizer, self._model.max_model_len, config.truncate)
         if prompt.media:
             prompt, media = self._media.load(prompt, settings)
             extras |= media
         elif self._model.is_encoder_decoder and self._renderer.mm_processor:
             raise RowError("validate", "this model needs media, and the row has none")
+        if prompt.messages is not None:
+            self._check_template(config.chat_template, prompt)
         compared = prompt.text_pair is not None and not has_labels(self._model)
         texts = [prompt.text, prompt.text_pair] if compared else [prompt.text]
         for text in texts:
             part = replace(prompt, text=text, text_pair=None) if compared else prompt
-            request.pieces.append(self._within_context(request, settings, part, extras))
+            render = partial(self._within_context, request, settings, part)
+            request.pieces.append(piece := render(extras))
+            if prompt.media:
+                check_placeholders(piece, extras["multi_modal_data"])
+                self._check_clips(piece, extras, render)
 
     def _within_context(self, request: Request, settings: Settings, prompt: Prompt, extras: Any) -> Any:
         chat = prompt.messages is not None
         tokenizing = self._chat_tokenizing if chat else self._renderer.default_cmpl_tok_params
         if (side := settings.stage.prompt.truncate) is None:
             return self._piece(settings, prompt, extras, tokenizing)
-        room = self._model.max_model_len
+        room = self._context()
         if settings.stage.task == "generate":
             room -= min((settings.stage.sampling | (prompt.sampling or {})).get("max_tokens") or 1, room // 2)
         piece = self._piece(settings, prompt, extras, replace(tokenizing, max_total_tokens=None))

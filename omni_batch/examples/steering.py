@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.sample import logits_processor as v2
 from omni_batch.omni import additional_information
 
 INTERFACES = [v2.LogitsProcessor]
-with suppress(ImportError):  # V1 is gone from vLLM 0.34
+with suppress(ImportError):  # vLLM 0.36 has no V1
     from vllm.v1.sample import logits_processor as v1
     from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 

@@ -3,12 +3,12 @@
 import contextlib
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import av
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
 
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError
@@ -17,9 +17,17 @@ from omni_batch.media.web import printable
 from omni_batch.records import Media, Tensor
 
 _MAX_CHANNELS = 32
+_TIFF_SUBFILE_TYPE = 254  # its lowest bit marks a smaller copy of another page
+
+# Told how many bytes are about to be decoded. It may wait for memory, or raise.
+Reserve = Callable[[int], None]
 
 
-def decode_image(media: Media, limits: Limits) -> Image.Image:
+def unlimited(num_bytes: int) -> None:
+    pass
+
+
+def decode_image(media: Media, limits: Limits, reserve: Reserve = unlimited) -> Image.Image:
     """Upright RGB pixels, with transparency laid on white and no metadata left to act on twice."""
     from vllm.multimodal.image import convert_image_mode, open_image
 
@@ -34,6 +42,8 @@ def decode_image(media: Media, limits: Limits) -> Image.Image:
             ImageFile.LOAD_TRUNCATED_IMAGES = False
             image = open_image(io.BytesIO(content))
             _check_pixels(image.width, image.height, limits)
+            _check_is_one_picture(image)
+            reserve(4 * image.width * image.height)
             image.load()
             with contextlib.suppress(Exception):  # broken EXIF does not spoil sound pixels
                 ImageOps.exif_transpose(image, in_place=True)
@@ -46,7 +56,9 @@ def decode_image(media: Media, limits: Limits) -> Image.Image:
         return SharedImage(convert_image_mode(image, "RGB"))
 
 
-def decode_audio(media: Media, rate: int | None, limits: Limits) -> tuple[np.ndarray, float]:
+def decode_audio(
+    media: Media, rate: int | None, limits: Limits, reserve: Reserve = unlimited
+) -> tuple[np.ndarray, float]:
     """Mono float32 samples at `rate`, or with None at the clip's own, and that rate."""
     with _content_of(media) as content:
         if isinstance(content, Tensor):
@@ -57,10 +69,13 @@ def decode_audio(media: Media, rate: int | None, limits: Limits) -> tuple[np.nda
                 raise ValueError("it has no sound track")
             stream = container.streams.audio[0]
             rate = rate or stream.rate
+            reserve(4 * rate * (container.duration or 0) // av.time_base)
             return _mono(container.decode(stream), rate, limits), rate
 
 
-def decode_video(media: Media, limits: Limits, **loader_options: Any) -> tuple[np.ndarray, dict[str, Any]]:
+def decode_video(
+    media: Media, limits: Limits, reserve: Reserve = unlimited, **loader_options: Any
+) -> tuple[np.ndarray, dict[str, Any]]:
     """Sampled `[frames, height, width, 3]` pixels, and vLLM's metadata of their timing."""
     from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
 
@@ -73,6 +88,7 @@ def decode_video(media: Media, limits: Limits, **loader_options: Any) -> tuple[n
                 raise ValueError("it has no picture track")
             stream = container.streams.video[0]
             _check_pixels(stream.width, stream.height, limits)
+            loader.video_loader = _reserving(loader.video_loader, 3 * stream.width * stream.height, reserve)
             if container.duration is None:
                 content = _with_duration(container)
         frames, metadata = loader.load_bytes(content).media
@@ -109,6 +125,31 @@ def _content_of(media: Media) -> Iterator[bytes | Tensor]:
 def _check_pixels(width: int, height: int, limits: Limits) -> None:
     if width * height > limits.max_pixels:
         raise ValueError(f"{width}x{height} is more than limits.max_pixels ({limits.max_pixels})")
+
+
+def _check_is_one_picture(image: Any) -> None:
+    """The further pictures in a camera's JPEG or a layered PSD are not content that would be lost."""
+    if image.format == "TIFF" and image.is_animated:
+        kinds = (page.getexif().get(_TIFF_SUBFILE_TYPE, 0) for page in ImageSequence.Iterator(image))
+        pages = sum(not kind & 1 for kind in kinds)
+        image.seek(0)
+        if pages > 1:
+            raise ValueError(f"it has {pages} pages, and an image is one. Give each page as an image")
+    elif image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
+        raise ValueError("it is an animation, and an image is one frame. Give it as a video")
+
+
+def _reserving(sampler: Any, frame_bytes: int, reserve: Reserve) -> Any:
+    """vLLM's frame sampler, which alone knows how many frames the model takes."""
+
+    class Reserving(type(sampler)):  # type: ignore[misc]
+        @classmethod
+        def compute_frames_index_to_sample(cls, *args: Any, **kwargs: Any) -> list[int]:
+            indices = super().compute_frames_index_to_sample(*args, **kwargs)
+            reserve(len(indices) * frame_bytes)
+            return indices
+
+    return Reserving()
 
 
 def _check_duration(seconds: float, limits: Limits) -> None:

@@ -36,7 +36,7 @@ class OmniRenderer(BaseRenderer):
         """Processor arguments can ask for work on their own, such as the size of an image to generate."""
         if "encoder_prompt" in prompt:
             return {**prompt, "encoder_prompt": self._routed(prompt["encoder_prompt"])}
-        if self.mm_processor is None or not prompt.get("mm_processor_kwargs"):
+        if self.mm_processor is None or prompt.get("mm_processor_kwargs") is None:
             return prompt
         if prompt.get("multi_modal_data") or "prompt_embeds" in prompt:
             return prompt

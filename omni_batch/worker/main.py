@@ -10,20 +10,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NoReturn
 
 from omni_batch.errors import JobError, RowError, RunError
+from omni_batch.media.allowance import Allowance
 from omni_batch.records import Result
 from omni_batch.signals import STOP_SIGNALS
 from omni_batch.worker.channel import Channel
 from omni_batch.worker.cleanup import end_group
-from omni_batch.worker.environment import gathering_s
+from omni_batch.worker.environment import decoding_allowance, gathering_s
 from omni_batch.worker.messages import Launch, Report, Settings
 from omni_batch.worker.window import Window
-
-if TYPE_CHECKING:
-    from omni_batch.engine.render import RowRenderer
 
 REPORT_INTERVAL_S = 0.25
 
@@ -36,6 +36,8 @@ def main(load_engine: Callable[..., Any] | None = None) -> NoReturn:
         signal.signal(number, signal.SIG_IGN)
     control, *inboxes = (Channel(socket.socket(fileno=int(fd))) for fd in descriptors)
     _fork(partial(_guard, int(lifeline), scratch), closing=[control, *inboxes])
+    # A Unix socket's path may have 107 characters, and this name of the folder is short whatever TMPDIR is.
+    os.environ.setdefault("VLLM_RPC_BASE_PATH", f"/proc/{os.getpid()}/fd/{os.open(scratch, os.O_RDONLY)}")
     try:
         _serve(control, inboxes, load_engine)
     except (JobError, RunError) as error:
@@ -69,9 +71,12 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
     launch: Launch = control.receive()
     # Importing vLLM makes millions of objects that live for good, so collecting among them is wasted time.
     gc.disable()
+    from vllm import envs
+
     from omni_batch.engine.checks import checked_renderer, checked_widths
     from omni_batch.engine.engine import Engine
-    from omni_batch.engine.render import TENSOR_REDUCERS, RowRenderer, load_processor
+    from omni_batch.engine.media_cache import size_media_cache
+    from omni_batch.engine.render import load_processor
 
     renderer = checked_renderer(launch)
     control.send(checked_widths(renderer, launch.settings))
@@ -79,21 +84,24 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
     gc.freeze()
     gc.enable()
 
-    # Forked here, after the imports but before any thread or device exists, they start at once and share
-    # this process's memory. They render while the weights load.
-    outboxes: list[Channel] = []
-    for inbox in inboxes:
-        ours, theirs = (Channel(end, TENSOR_REDUCERS) for end in socket.socketpair())
-        outboxes.append(ours)
-        others = [control, *outboxes, *(other for other in inboxes if other is not inbox)]
-        _fork(partial(_render, RowRenderer(renderer), inbox, theirs), closing=others)
-        inbox.close()
-        theirs.close()
+    outboxes = _fork_renderers(renderer, launch, inboxes, control)
 
+    cache_bytes = size_media_cache(renderer.config, launch.engine.arguments, launch.window_bytes)
     # Twice what can run, so that the scheduler always has a request to put in a freed place.
-    window = Window(2 * renderer.config.scheduler_config.max_num_seqs, launch.window_bytes, gathering_s())
-    window.fill_from(outboxes, control)
+    max_rows = 2 * renderer.config.scheduler_config.max_num_seqs
+    window = Window(max_rows, launch.window_bytes, gathering_s(), cache_bytes)
+    # vLLM forks its engine's process, where a lock that another thread held would stay locked for ever.
+    forks = envs.VLLM_ENABLE_V1_MULTIPROCESSING
+    if not forks:
+        window.fill_from(outboxes, control)
+    elif threading.active_count() > 1:
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     engine = (load_engine or Engine)(launch, renderer)
+    if forks:
+        window.fill_from(outboxes, control)
+    for outbox in outboxes:
+        with suppress(OSError):  # the runner sees that death too
+            outbox.send(renderer.model_config.max_model_len)
     threading.Thread(target=_die_with, args=(multiprocessing.active_children(),), daemon=True).start()
     control.send(Report([]))
 
@@ -111,9 +119,27 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
             window.release(engine.step())
             if not engine.busy:
                 break
-        results = engine.collect()
-        if results or engine.busy or waited_s:
-            control.send(Report(results, waited_s))
+        report = engine.collect()
+        if report.results or report.again or engine.busy or waited_s:
+            control.send(replace(report, waited_s=waited_s))
+
+
+def _fork_renderers(renderer: Any, launch: Launch, inboxes: list[Channel], control: Channel) -> list[Channel]:
+    """Forked after the imports but before any thread or device exists, they start at once and share this
+    process's memory. Returns the channels that their requests come from."""
+    from omni_batch.engine.render import TENSOR_REDUCERS
+
+    allowance = decoding_allowance(launch.memory_bytes, len(inboxes))
+    outboxes: list[Channel] = []
+    for index, inbox in enumerate(inboxes):
+        allowance.index = index
+        ours, theirs = (Channel(end, TENSOR_REDUCERS) for end in socket.socketpair())
+        outboxes.append(ours)
+        others = [control, *outboxes, *(other for other in inboxes if other is not inbox)]
+        _fork(partial(_render, renderer, launch.settings, allowance, inbox, theirs), closing=others)
+        inbox.close()
+        theirs.close()
+    return outboxes
 
 
 def _die_with(processes: list[Any]) -> None:
@@ -124,8 +150,14 @@ def _die_with(processes: list[Any]) -> None:
     os._exit(1)
 
 
-def _render(renderer: "RowRenderer", inbox: Channel, engine: Channel) -> None:
+def _render(base: Any, settings: Settings, allowance: Allowance, inbox: Channel, engine: Channel) -> None:
+    from omni_batch.engine.render import RowRenderer
+
+    context = cache(engine.receive)  # the one thing that the engine sends, once it has loaded
+    renderer = RowRenderer(base, context, allowance)
     renderer.use_one_core()
+    if settings.stage.prompt.truncate:
+        context()  # waiting with rows in hand would look like a hang
     while True:
         inbox.send(None)  # asks for more, only now that the engine has taken the last
         settings, works = inbox.receive()

@@ -1,10 +1,11 @@
 """What the runner and its worker tell each other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from omni_batch.config import Limits, ModelConfig, Stage
+from omni_batch.hardware import engine_runs_on_cpu
 from omni_batch.records import Prompt, Result
 
 
@@ -16,7 +17,7 @@ class EngineSpec:
     arguments: dict[str, Any]
     pooling: bool
     switches: frozenset[str]  # engine arguments that the prompts need turned on
-    layers: frozenset[int]  # whose hidden states the model must return besides its last
+    layers: frozenset[int]  # to capture. The model must return the inner ones, and a GPU needs room for all
 
     @classmethod
     def of(cls, stage: Stage) -> Self:
@@ -26,12 +27,13 @@ class EngineSpec:
             "enable_mm_embeds": prompt.image_embeds or prompt.audio_embeds or prompt.video_embeds,
             "enable_lora": stage.model.adapters,
         }
+        free_layers = {-1} if engine_runs_on_cpu() else set()
         return cls(
             stage.model.model_copy(update={"adapter": None}),
             stage.engine,
             stage.task != "generate",
             frozenset(name for name, needed in switches.items() if needed) - stage.engine.keys(),
-            frozenset(embedding.layer for embedding in stage.embeddings.values()) - {-1},
+            frozenset(embedding.layer for embedding in stage.embeddings.values()) - free_layers,
         )
 
     @classmethod
@@ -96,3 +98,4 @@ class Report:
 
     results: list[Result]
     waited_s: float = 0  # since the last report, with nothing to compute
+    again: list[int] = field(default_factory=list)  # tasks to render once more, for a try with no cache

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,8 +17,12 @@ from omni_batch.config import RunConfig
 from omni_batch.errors import RunError
 from omni_batch.worker.channel import Channel
 from omni_batch.worker.cleanup import end_group
+from omni_batch.worker.diagnosis import Diagnosis
+from omni_batch.worker.downloads import downloaded_bytes
 from omni_batch.worker.environment import render_processes, worker_environment
 from omni_batch.worker.messages import Launch, Report, Settings, Widths, Work
+
+KILLED = ", which is how the kernel ends a process when memory runs out"
 
 
 class WorkerLost(RunError):
@@ -43,11 +46,14 @@ class Worker:
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[list[Work] | None] = queue.SimpleQueue()
         self._rendering: dict[Channel, tuple[float, list[Work]]] = {}
-        self._last_lines: deque[str] = deque(maxlen=200)
-        self._last_sign = time.monotonic()
+        self._unanswered: dict[int, Work] = {}
+        self._diagnosis = Diagnosis()
+        self._last_sign = self._download_checked = time.monotonic()
+        self._downloaded = 0
 
         self._scratch = tempfile.mkdtemp(prefix="omni_batch-")
-        pairs = [socket.socketpair() for _ in range(2 + (run.render_processes or render_processes()))]
+        renderers = run.render_processes or render_processes(launch.memory_bytes)
+        pairs = [socket.socketpair() for _ in range(2 + renderers)]
         theirs = [end.fileno() for _, end in pairs]
         prompt = launch.settings.stage.prompt
         self._process = subprocess.Popen(
@@ -90,6 +96,7 @@ class Worker:
         return self.widths
 
     def submit(self, works: list[Work]) -> None:
+        self._unanswered.update((work.task_id, work) for work in works)
         self._outbox.put(works)
 
     def poll(self, timeout_s: float, expecting: bool) -> list[Report]:
@@ -100,13 +107,17 @@ class Worker:
             while True:
                 if isinstance(event, Report):
                     reports.append(event)
+                    for result in event.results:
+                        del self._unanswered[result.task_id]
+                    for task_id in event.again:
+                        self._outbox.put([self._unanswered[task_id]])
                 elif isinstance(event, Widths):
                     self.widths = event
                 elif reports:  # hand over what was finished before the failure first
                     self._events.put(event)
                     return reports
                 elif isinstance(event, WorkerLost) and event.rendering is None:
-                    raise WorkerLost(self._cause_of_death())
+                    raise self._death()
                 else:
                     raise event
                 event = self._events.get_nowait()
@@ -140,24 +151,35 @@ class Worker:
         for since, works in list(self._rendering.values()):
             if now - since > self.run.stall_timeout_s:
                 raise WorkerLost(f"a render process hung for {self.run.stall_timeout_s:g} s", works)
+        if not self.loaded and now - self._download_checked > self.run.startup_timeout_s / 10:
+            before, self._downloaded, self._download_checked = (
+                self._downloaded,
+                downloaded_bytes(self.engine),
+                now,
+            )
+            if self._downloaded != before:
+                self._last_sign = now
         limit = self.run.stall_timeout_s if self.loaded else self.run.startup_timeout_s
         if now - self._last_sign > limit and (expecting or self.widths is None):
             raise WorkerLost(f"the engine did nothing for {limit:g} s")
 
-    def _cause_of_death(self) -> str:
+    def _death(self) -> Exception:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         if (status := self._process.returncode or 0) < 0:
-            return f"the engine was killed by {signal.Signals(-status).name}"
+            name = signal.Signals(-status).name
+            return WorkerLost(f"the engine was killed by {name}{KILLED if name == 'SIGKILL' else ''}")
         self.close()  # so that the log is whole
-        causes = [line for line in self._last_lines if "Error" in line or "Exception" in line]
-        return f"the engine died: {causes[-1].strip() if causes else 'no cause in its log'}"
+        if not self.loaded and (hopeless := self._diagnosis.failed_start()):
+            return hopeless
+        cause = self._diagnosis.cause or "no cause in its log, as when it is killed for lack of memory"
+        return WorkerLost(f"the engine died: {cause.rstrip('.')}")
 
     def _copy_log(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in lines:
-                self._last_lines.append(line)
+                self._diagnosis.read(line)
                 self.log(line)
 
     def _listen(self, launch: Launch) -> None:

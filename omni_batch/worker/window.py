@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,9 +18,12 @@ QUIET_S = 0.2
 class Window:
     """While it is full nothing more is received, which holds back the render processes and so the reader."""
 
-    def __init__(self, max_rows: int, max_bytes: int, gathering_s: float) -> None:
+    def __init__(self, max_rows: int, max_bytes: int, gathering_s: float, max_shared_bytes: int = 0) -> None:
+        """The engine holds one copy of a media item of up to `max_shared_bytes`, else one for each sample."""
         self._max_rows, self._max_bytes, self._gathering_s = max_rows, max_bytes, gathering_s
-        self._sizes: dict[int, int] = {}  # by task id
+        self._max_shared_bytes = max_shared_bytes
+        self._sizes: dict[int, tuple[int, dict[str, int]]] = {}  # by task id: its own, and its shared items'
+        self._users: Counter[str] = Counter()
         self._bytes = 0
         self._arrived: list[Any] = []
         self._last_arrival = -math.inf
@@ -50,7 +54,8 @@ class Window:
     def release(self, task_ids: list[int]) -> None:
         if task_ids:
             with self._changed:
-                self._bytes -= sum(self._sizes.pop(task_id, 0) for task_id in task_ids)
+                for task_id in task_ids:
+                    self._remove(*self._sizes.pop(task_id, (0, {})))
                 self._changed.notify_all()
 
     def _receive_requests(self, channel: Channel) -> None:
@@ -58,11 +63,25 @@ class Window:
         with self._changed:
             for request in requests:
                 self._changed.wait_for(self._has_room)
-                self._sizes[request.task_id] = request.num_bytes
-                self._bytes += request.num_bytes
+                self._admit(request)
                 self._arrived.append(request)
                 self._last_arrival = time.monotonic()
                 self._changed.notify_all()
+
+    def _admit(self, request: Any) -> None:
+        shared = {name: size for name, size in request.media_bytes.items() if size <= self._max_shared_bytes}
+        own = request.samples * (request.num_bytes + sum(request.media_bytes.values()) - sum(shared.values()))
+        self._sizes[request.task_id] = (own, shared)
+        self._bytes += own + sum(size for name, size in shared.items() if name not in self._users)
+        self._users.update(shared.keys())
+
+    def _remove(self, own: int, shared: dict[str, int]) -> None:
+        self._bytes -= own
+        for name, size in shared.items():
+            self._users[name] -= 1
+            if not self._users[name]:
+                del self._users[name]
+                self._bytes -= size
 
     def _has_room(self) -> bool:
         return len(self._sizes) < self._max_rows and self._bytes < self._max_bytes

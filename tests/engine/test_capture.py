@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from omni_batch.config import Embedding
-from omni_batch.engine.capture import BlockLayout, Capture
+from omni_batch.engine.capture import BlockLayout, Capacity, Capture
 from tests.reference import expected_embedding
 
 WIDTH, BLOCK, BLOCKS = 3, 4, 24
@@ -144,3 +144,23 @@ def test_an_encoder_output_outlives_the_encoder_cache_or_is_missed_openly():
 
     assert first == hit == {"vec": [(1, np.float32([2, 3, 4]).tobytes(), WIDTH)]}
     assert lost is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_reserved_memory_covers_a_full_step_and_a_full_take(dtype):
+    width, layers, capacity = 512, 3, Capacity(requests=16, step_positions=256, state_bytes=dtype.itemsize)
+    wanted = {str(layer): Embedding(layer=layer, span="all") for layer in range(layers)}
+    states = [torch.ones(capacity.step_positions, width, dtype=dtype) for _ in range(layers)]
+    length = capacity.step_positions // capacity.requests
+    names = list(map(str, range(capacity.requests)))
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        capture = Capture(wanted, width, torch.device("cpu"), BlockLayout(100, length), capacity.requests)
+        for block, name in enumerate(names):
+            capture.admit(name, length, [], keep_states=False).blocks = [block]
+        capture.record_states([(name, 0, length) for name in names], states)
+        assert all(capture.take([(name, length, 0) for name in names]))
+
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    peak = np.cumsum([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).max()
+    assert peak <= capacity.device_bytes(layers * width, 100) <= 2.5 * peak

@@ -1,9 +1,14 @@
 """Chat templates, reasoning and object storage, on a tiny model."""
 
+import json
+
 import pytest
 import s3fs
 
+import omni_batch
 from tests.sinks.s3 import s3, s3_endpoint  # noqa: F401
+
+pytestmark = pytest.mark.release
 
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
@@ -13,7 +18,7 @@ def job(tiny_model):
     return {
         "model": {"name": tiny_model},
         "engine": {
-            "reasoning_parser": "deepseek_r1",
+            "reasoning_parser": "qwen3",
             "structured_outputs_config": {"enable_in_reasoning": True},
         },
         "prompt": {"user": "{{ text }}"},
@@ -52,3 +57,19 @@ def test_reasoning_gets_its_own_column(run_rows, job):
     forced = {"max_tokens": 40, "structured_outputs": {"choice": ["<think>Hmm.</think>Yes."]}}
     (row,) = run_rows(job, [{"text": "Well?"}], sampling=forced)
     assert (row["reasoning"], row["generation"]) == ("Hmm.", "Yes.")
+
+
+def test_a_row_that_turns_thinking_off_keeps_its_answer(run_rows, job):
+    forced = {"max_tokens": 8, "structured_outputs": {"choice": ["Yes."]}}
+    data = [{"text": "Well?", "own": '{"enable_thinking": false}'}]
+    (row,) = run_rows(job, data, sampling=forced, prompt={"per_row": {"chat_template_kwargs": "own"}})
+    assert (row["reasoning"], row["generation"]) == (None, "Yes.")
+
+
+def test_prompt_logprobs_that_would_read_the_prefix_cache_are_refused(run_rows, job):
+    both = {"prompt_logprobs": 1, "skip_reading_prefix_cache": False}
+    data = [{"text": "a", "own": json.dumps(both)}]
+    (row,) = run_rows(job, data, prompt={"per_row": {"sampling": "own"}}, run={"max_error_rate": 1})
+    assert "skip_reading_prefix_cache" in row["error"]
+    with pytest.raises(omni_batch.JobError, match="sampling: prompt logprobs need every position"):
+        run_rows(job, data, sampling=both)

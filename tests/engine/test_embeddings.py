@@ -1,6 +1,7 @@
 """Every kind of embedding against float32 transformers, on each code path that an engine can take."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from safetensors.torch import save_file
 import omni_batch
 from tests.reference import assert_close, expected_embedding
 
-V2_ON_CPU = str(Path(__file__).parent / "v2_on_cpu")
+pytestmark = pytest.mark.release
 
 POOLED = {
     f"{span}_{pool}_{abs(layer)}": {"span": span, "pool": pool, "layer": layer}
@@ -32,13 +33,7 @@ CRAMPED = {
 SHARED = "The same opening, long enough to fill two whole blocks of the cache. "
 TEXTS = [SHARED + "One.", "Short.", SHARED + "Another ending.", "Something else entirely, too.", SHARED + "3"]
 
-PATHS = {
-    "v1": {"disable_log_stats": True},
-    "v1-compiled": {"enforce_eager": False},
-    "v1-two-ranks": {"tensor_parallel_size": 2},
-    "v2": {"seed": 2, "dtype": "bfloat16"},
-    "v2-compiled": {"seed": 2, "enforce_eager": False},
-}
+PATHS = {"default": {}, "compiled": {"enforce_eager": False}, "two-ranks": {"tensor_parallel_size": 2}}
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +48,8 @@ def job(request, tiny_model):
     if "compiled" in request.param and not shutil.which("g++"):
         pytest.skip("compiling for a CPU needs g++")
     with pytest.MonkeyPatch.context() as patch:
-        if request.param.startswith("v2"):
-            patch.syspath_prepend(V2_ON_CPU)
-        if request.param in ("v1-two-ranks", "v2"):
-            patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # as on a GPU: the engine in its own process
+        if request.param == "two-ranks":
+            patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
             patch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         yield {
             "model": {"name": tiny_model},
@@ -88,7 +81,7 @@ def test_pooled_with_shared_prefixes_chunks_and_preemption(job, run_rows, refere
 
     check(rows, POOLED, reference)
     log = next(Path(run_rows.summary["job"]["output"]["path"], ".omni_batch/logs").iterdir()).read_text()
-    assert ("Using V2 Model Runner" in log) == ("seed" in job["engine"])
+    assert re.search(r"Reserved \d+ MiB for capturing embeddings.*KV cache size", log, re.DOTALL)
 
 
 def test_per_token_with_stop_strings_and_several_samples(job, run_rows, reference):
@@ -111,6 +104,15 @@ def test_pooled_when_a_request_ends_on_a_stop_string_or_token(job, run_rows, ref
 
     assert [row["finish_reason"] for row in rows] == ["stop", "stop"]
     check(rows, POOLED, reference)
+
+
+def test_with_structured_output(job, run_rows, reference):
+    sampling = {"ignore_eos": False, "structured_outputs": {"regex": "[a-f]{3,9}!"}}
+
+    rows = run_rows(job, [{"text": text} for text in TEXTS[:3]], sampling=sampling, embeddings=UNPOOLED)
+
+    assert all(re.fullmatch("[a-f]{3,9}!", row["generation"]) for row in rows)
+    check(rows, POOLED | UNPOOLED, reference)
 
 
 def save_adapter(folder, model):

@@ -10,9 +10,8 @@ import soxr
 import torch
 
 from omni_batch.config.load import ROOT
-from tests.engine.test_embeddings import V2_ON_CPU
 from tests.models import SPEECH
-from tests.reference import assert_close
+from tests.reference import assert_close, tone
 
 CLIPS = pq.read_table(ROOT / "jobs/data/speech.parquet").to_pylist()
 JOB = {"model": {"name": SPEECH}, "prompt": {"audio": "audio"}, "run": {"max_error_rate": 1}}
@@ -54,17 +53,49 @@ def test_a_named_language_is_used_as_it_is(run_rows):
     assert "<|de|>" in row["rendered_prompt"]
 
 
-@pytest.mark.parametrize("runner", ["v1", "v2"])
-def test_embeddings_match_transformers(run_rows, monkeypatch, runner):
+def test_a_clip_too_long_for_a_raw_request_is_an_error(run_rows):
+    speech = samples(CLIPS[0], 16_000)
+    requests = [
+        {
+            "prompt": "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>",
+            "multi_modal_data": {"audio": wav(np.resize(speech, seconds * 16_000), 16_000)},
+        }
+        for seconds in (30, 54)
+    ]
+    job = {**JOB, "prompt": {"request": "request"}, "sampling": {"max_tokens": 2}}
+
+    whole, cut = run_rows(job, [{"request": each} for each in requests])
+
+    assert whole["error"] is None and "would not hear the end of this 54.0 s clip" in cut["error"]
+
+
+def test_noise_gives_the_tokens_that_transformers_gives(run_rows):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    clips = [tone(3), wav(np.random.default_rng(0).uniform(-0.3, 0.3, 48_000), 16_000)]
+    output = {"include": ["output_token_ids"]}
+    data = [{"audio": clip} for clip in clips]
+    rows = run_rows(JOB, data, prompt={"language": "en"}, sampling={"max_tokens": 8}, output=output)
+
+    model, processor = (
+        WhisperForConditionalGeneration.from_pretrained(SPEECH),
+        WhisperProcessor.from_pretrained(SPEECH),
+    )
+    for clip, row in zip(clips, rows, strict=True):
+        heard = processor(soundfile.read(io.BytesIO(clip))[0], sampling_rate=16_000, return_tensors="pt")
+        expected = model.generate(heard.input_features, language="en", max_new_tokens=1)
+        assert row["output_token_ids"][0] == expected[0, -1]
+        assert not set(row["output_token_ids"]) & set(model.generation_config.suppress_tokens)
+
+
+@pytest.mark.release
+def test_embeddings_match_transformers(run_rows):
     from transformers import WhisperModel, WhisperProcessor
 
-    if runner == "v2":
-        monkeypatch.syspath_prepend(V2_ON_CPU)
     clips = [samples(clip, 16_000) for clip in CLIPS[:2]]
     rows = run_rows(
         JOB,
         [{"audio": wav(clip, 16_000)} for clip in clips],
-        engine={"seed": 2} if runner == "v2" else {},
         sampling={"max_tokens": 4},
         embeddings={"sound": {"of": "encoder"}, "words": {"span": "output"}},
         output={"include": ["prompt_token_ids", "output_token_ids"]},

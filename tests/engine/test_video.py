@@ -1,4 +1,4 @@
-"""Native video and interleaved media on a tiny random Qwen3-VL, on both model runners."""
+"""Native video and interleaved media on a tiny random Qwen3-VL."""
 
 import av
 import numpy as np
@@ -6,9 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from tests.engine.test_embeddings import V2_ON_CPU
-from tests.models import save_tiny_qwen_vl
+from omni_batch.doctor.models import save_tiny_qwen_vl
 from tests.reference import assert_close, opened, photos
+
+pytestmark = pytest.mark.release
 
 FRAMES, FPS = 380, 25
 
@@ -30,14 +31,10 @@ def video(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("runner", ["v1", "v2"])
-def test_video_with_its_timing_matches_transformers(run_rows, monkeypatch, model, video, runner):
-    if runner == "v2":
-        monkeypatch.syspath_prepend(V2_ON_CPU)
-    # float32, because Triton's interpreter has no bfloat16.
+def test_video_with_its_timing_matches_transformers(run_rows, model, video):
     job = {
         "model": {"name": model},
-        "engine": {"seed": int(runner[1]), "max_num_batched_tokens": 128, "dtype": "float32"},
+        "engine": {"max_num_batched_tokens": 128, "dtype": "float32"},
         "prompt": {
             "user": "<video> and <image>{{ ask }}",
             "images": "image",

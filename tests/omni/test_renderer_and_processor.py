@@ -19,6 +19,8 @@ from omni_batch.omni import OmniProcessor, additional_information, omni_renderer
 from tests.models import SPEECH, VISION
 from tests.reference import opened, photos
 
+pytestmark = pytest.mark.release
+
 PAYLOADS = {
     "additional_information": {
         "voice": torch.arange(6.0).view(2, 3).bfloat16(),
@@ -86,9 +88,10 @@ def test_payloads_reach_the_decoder_of_an_encoder_decoder_model():
     assert made.cache_salt == "tenant"
 
 
-def test_processor_arguments_alone_go_through_the_multimodal_processor(vision):
+@pytest.mark.parametrize("arguments", [{"do_resize": True}, {}])
+def test_processor_arguments_alone_go_through_the_multimodal_processor(vision, arguments):
     plain, with_arguments = vision.render_cmpl(
-        [{"prompt": "Hi"}, {"prompt": "Hi", "mm_processor_kwargs": {"do_resize": True}}]
+        [{"prompt": "Hi"}, {"prompt": "Hi", "mm_processor_kwargs": arguments}]
     )
     assert (plain["type"], with_arguments["type"]) == ("token", "multimodal")
     assert plain["prompt_token_ids"] == with_arguments["prompt_token_ids"]
@@ -107,7 +110,7 @@ def test_payloads_cross_vllms_process_border_intact(text):
         ["a", 1],
         "blurry",
     )
-    assert arrived.prompt_embeds.equal(embeds.bfloat16())
+    assert arrived.prompt_embeds.equal(embeds.to(text.model_config.dtype))
     assert (arrived.priority, arrived.cache_salt, arrived.sampling_params.max_tokens) == (
         3,
         "tenant",
@@ -128,8 +131,9 @@ def test_media_come_in_prompt_order_under_ids_that_differ_by_adapter(vision):
     plain = request(vision, rendered)
     adapted = request(vision, rendered, lora_request=LoRARequest("tuned", 1, "anywhere"))
 
-    assert [item.identifier for item in plain.mm_features] == ["c", "a"]
-    assert [item.identifier for item in adapted.mm_features] == ["tuned:c", "tuned:a"]
+    assert [item.identifier.removeprefix("uuid:") for item in plain.mm_features] == ["c", "a"]
+    for own, shared in zip(adapted.mm_features, plain.mm_features, strict=True):
+        assert own.identifier != shared.identifier and own.mm_hash == shared.mm_hash
 
 
 def test_vllms_checks_run_and_raw_prompts_are_refused(text):

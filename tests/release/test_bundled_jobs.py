@@ -1,0 +1,36 @@
+"""Each bundled job with its real model. Triton's interpreter is slow, so the answers are kept short."""
+
+import pytest
+
+from omni_batch.config.load import ROOT
+
+pytestmark = pytest.mark.release
+
+# In an order that lets them share engines. Each with its overrides, and what its first row must hold.
+SHORT = {"sampling": {"max_tokens": 3}, "source": {"limit": 2}}
+JOBS = {
+    "caption": (SHORT, lambda row: len(row["caption_vec"]) == len(row["image_vec"][0]) == 576),
+    "vqa": (SHORT, lambda row: row["generation"]),
+    "video": (SHORT | {"source": {"limit": 1}, "prompt": {"video_frames": 2}}, lambda row: row["generation"]),
+    "transcribe": (SHORT, lambda row: "weather" in row["generation"]),
+    "summarise": (
+        {f"stages.{number}.sampling.max_tokens": 3 for number in (0, 1)} | {"source": {"limit": 1}},
+        lambda row: "weather" in row["transcript_generation"] and row["summary_generation"],
+    ),
+    "chat": (SHORT, lambda row: row["num_output_tokens"] == 3),
+    "extract": ({"source": {"limit": 1}}, lambda row: row["parsed"].keys() == {"city", "kilograms"}),
+    "openai_batch": ({"source": {"limit": 1}}, lambda row: "Paris" in row["generation"]),
+    "steer": ({}, lambda row: row["generation"] == " " + row["word"]),
+    "embed": ({}, lambda row: len(row["embedding"]) == 384),
+}
+
+
+def test_no_job_is_left_out():
+    assert JOBS.keys() == {file.stem for file in ROOT.glob("jobs/*.yaml")}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_it_runs(run_rows, name):
+    overrides, is_right = JOBS[name]
+    rows = run_rows(name, **overrides)
+    assert run_rows.summary["errors"] == 0 and is_right(rows[0]), rows[0]

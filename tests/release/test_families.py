@@ -1,0 +1,65 @@
+"""Model families whose caches, layers or encoders differ from Llama's, through the engine."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import omni_batch
+from tests import families
+from tests.engine.test_embeddings import TEXTS, check
+from tests.reference import movie, photos, tone
+
+pytestmark = pytest.mark.release
+
+
+@pytest.mark.parametrize(
+    ("save", "layer"), [(families.save_mixture_of_experts, 1), (families.save_hybrid, -1)]
+)
+def test_capture_matches_transformers(run_rows, tmp_path, save, layer):
+    model = save(tmp_path / "model")
+    embeddings = {
+        "mean": {"span": "all"},
+        "prompt": {"layer": layer},
+        "last": {"span": "output", "pool": "last"},
+    }
+    job = {
+        "model": {"name": model},
+        "engine": {"max_num_batched_tokens": 64, "max_num_seqs": 4, "max_model_len": 256},
+        "prompt": {"text": "{{ text }}"},
+        "sampling": {"temperature": 0, "max_tokens": 3, "ignore_eos": True},
+        "output": {"include": ["prompt_token_ids", "output_token_ids"]},
+    }
+
+    rows = run_rows(job, [{"text": text} for text in TEXTS[:3]], embeddings=embeddings)
+
+    check(rows, embeddings, AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32))
+
+
+def test_a_refusal_inside_the_engines_process_is_the_jobs_error(run_rows, tmp_path):
+    job = {"model": {"name": families.save_hybrid(tmp_path / "model")}, "prompt": {"text": "{{ text }}"}}
+    with pytest.raises(omni_batch.JobError, match=r"^embeddings: vLLM cannot give layers \[1\]"):
+        run_rows(job, [{"text": "a"}], embeddings={"inner": {"layer": 1}})
+
+
+def test_qwen3_omni_gives_an_embedding_for_each_modality(run_rows, tmp_path):
+    job = {
+        "model": {"name": families.save_qwen3_omni(tmp_path / "model")},
+        "engine": {"load_format": "dummy"},
+        "sampling": {"temperature": 0, "max_tokens": 1},
+        "embeddings": {"media": {"of": "encoder"}},
+    }
+    sound = '{"use_audio_in_video": true}'
+    data = [
+        {"image": photos()["cat"], "audio": tone(1), "video": None, "own": None},
+        {"image": None, "audio": None, "video": movie(seconds=2), "own": sound},
+    ]
+    prompt = {"user": "What?", "images": "image", "audio": "audio", "video": "video"}
+
+    (alone,) = run_rows(job, data[:1], prompt={"user": "What?", "audio": "audio"})
+    mixed, with_sound = run_rows(job, data, prompt=prompt | {"per_row": {"mm_processor_kwargs": "own"}})
+
+    image, audio = np.array(mixed["media"])
+    assert np.shape(alone["media"]) == (1, 128) and image[128:].any()
+    np.testing.assert_allclose(audio, np.pad(alone["media"][0], (0, 128)), rtol=1e-2)
+    assert sorted(np.array(with_sound["media"])[:, 128:].any(1)) == [False, True]
