@@ -66,7 +66,7 @@ class Copier:
 
     def seed_suffix(self, digest: str) -> str:
         """A further row with a known request must not draw the very answer that an earlier row was given."""
-        is_known = self._index.slots(as_keys([digest]))[0] >= 0
+        is_known = self._index.slots(as_keys([digest or _NO_HASH]))[0] >= 0
         return f":{self._plan.digest}" if is_known else ""
 
     def _found(self, pending: Iterable[np.ndarray]) -> Iterator[tuple[pa.Table, np.ndarray]]:

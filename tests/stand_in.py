@@ -1,0 +1,175 @@
+"""A worker with no model and no process, whose answers can be worked out from the prompt.
+
+Words in a prompt steer it: `refuse` is an error row, `flaky` is one while `Backend.flaky`, `long` is cut off,
+and `wide` is truncated.
+"""
+
+import hashlib
+import json
+import pickle
+import random
+import time
+from dataclasses import dataclass, field
+from itertools import count
+
+from omni_batch.cluster import fleet, serve, spread
+from omni_batch.cluster.devices import Share
+from omni_batch.cluster.meter import SharedMeter
+from omni_batch.cluster.replica import Beat, ReplicaLost
+from omni_batch.errors import RowError
+from omni_batch.records import Result
+from omni_batch.runner import workers
+from omni_batch.runner.log import Log
+from omni_batch.signals import Interrupt
+from omni_batch.worker.messages import Report, Widths
+from omni_batch.worker.process import WorkerLost
+
+GREEDY = "greedy"
+
+
+def seeded_draw(seed, identity, sample):
+    return hashlib.sha256(f"{seed}:{identity}:{sample}".encode()).hexdigest()[:12]
+
+
+def answer(text, draw, sampling):
+    """The columns of one sample. With a JSON schema the answer is an object, and not whole if cut off."""
+    generation = f"{text}~{draw}"
+    if "structured_outputs" in sampling:
+        generation = json.dumps({"answer": generation})[: -1 if "long" in text else None]
+    token = {"token_id": len(text), "token": draw, "logprob": -0.5, "rank": 1}
+    return {
+        "generation": generation,
+        "finish_reason": "length" if "long" in text else "stop",
+        "num_prompt_tokens": len(text),
+        "num_output_tokens": 1,
+        "truncated": "wide" in text,
+        "logprobs": [token | {"top": [token] * sampling.get("logprobs", 0)}],
+    }
+
+
+@dataclass
+class Backend:
+    """What all the stand-ins of a test share, and what is to go wrong with them."""
+
+    chance: random.Random = field(default_factory=lambda: random.Random(0))
+    flaky: bool = False
+    stop_after: int | None = None  # answers, after which the runner gets a signal
+    die_after: int | None = None  # answers, after which one worker is lost
+    start_errors: dict = field(default_factory=dict)  # by replica: what its workers, or it, fail with
+    replica: int | None = None  # the one at work
+    works: list = field(default_factory=list)  # all that were answered
+    draws: count = field(default_factory=count)
+
+    def install(self, monkeypatch):
+        def shares(job, most):
+            replicas = min(job.cluster.replicas or 1, most)
+            return [Share(index, 1, replicas) for index in range(replicas)] if replicas > 1 else []
+
+        monkeypatch.setattr(workers, "Worker", lambda *arguments: StandInWorker(self, *arguments))
+        monkeypatch.setattr(spread, "ReplicaProcess", lambda start, share: StandInReplica(self, start, share))
+        monkeypatch.setattr(spread, "local_shares", shares)
+        monkeypatch.setattr(fleet, "POLL_S", 0)
+        return self
+
+    def result(self, stage, work):
+        self.works.append(work)
+        prompt = work.prompt
+        text = prompt.text if prompt.messages is None else _text_of(prompt.messages[-1]["content"])
+        text += "".join(media.content.decode() for media in prompt.media)
+        if "refuse" in text or (self.flaky and "flaky" in text):
+            return Result(work.task_id, error=RowError("validate", "the stand-in refuses this prompt"))
+        sampling = stage.sampling | (prompt.sampling or {})
+        draws = (self._draw(sampling, work.identity, sample) for sample in range(sampling.get("n", 1)))
+        return Result(work.task_id, [answer(text, draw, sampling) for draw in draws])
+
+    def _draw(self, sampling, identity, sample):
+        if sampling.get("temperature") == 0:
+            return GREEDY
+        if "seed" in sampling:
+            return seeded_draw(sampling["seed"], identity, sample)
+        return f"draw{next(self.draws)}"
+
+
+class StandInWorker:
+    """Takes the place of `worker.process.Worker`. It answers a few requests at a time, out of order."""
+
+    has_room = True
+    is_rendering = False
+
+    def __init__(self, backend, launch, run, log):
+        self.engine, self.settings, self.run, self.log = launch.engine, launch.settings, run, log
+        self.widths = None
+        self.loaded = self.closed = False
+        self._backend, self._waiting = backend, []
+
+    def use(self, settings):
+        assert not self._waiting
+        self.settings, self.widths = settings, None
+
+    def wait_for_widths(self):
+        self.poll(0, expecting=False)
+        return self.widths
+
+    def submit(self, works):
+        assert self.widths and not self.closed
+        self._waiting += works
+
+    def poll(self, timeout_s, expecting):
+        backend = self._backend
+        if error := backend.start_errors.get(backend.replica):
+            raise error
+        self.widths, self.loaded = Widths(), True
+        if not self._waiting:
+            time.sleep(0.0005)  # lets the feed's threads run
+            return []
+        if backend.stop_after is not None and len(backend.works) >= backend.stop_after:
+            backend.stop_after = None
+            raise Interrupt("SIGTERM")
+        if backend.die_after is not None and len(backend.works) >= backend.die_after:
+            backend.die_after = None
+            raise WorkerLost("the engine died")
+        backend.chance.shuffle(self._waiting)
+        done, self._waiting = self._waiting[:3], self._waiting[3:]
+        return [Report([backend.result(self.settings.stage, work) for work in done])]
+
+    def close(self):
+        self.closed = True
+
+
+class StandInReplica:
+    """Takes the place of `cluster.replica.ReplicaProcess`. It does its unit when it is asked for news."""
+
+    def __init__(self, backend, start, share):
+        self._backend, self._index, self._plan = backend, share.index, pickle.loads(start.plan)
+        self._meter, self._unit, self._has_ended = SharedMeter(), None, False
+
+    def send(self, unit):
+        self._unit = unit
+
+    def beats(self):
+        if self._has_ended or isinstance(self._backend.start_errors.get(self._index), ReplicaLost):
+            raise ReplicaLost("ended with status 1")
+        if self._unit is None or self._backend.chance.random() < 0.5:
+            return [Beat(loaded=self._meter.loaded)]
+        unit, self._unit, self._backend.replica = self._unit, None, self._index
+        log = Log(self._plan, self._index)
+        try:
+            error = serve._attempt(self._plan, unit, self._meter, log)
+        finally:
+            self._backend.replica = None
+            log.close()
+        return [Beat(self._meter.take(), self._meter.loaded, True, error)]
+
+    def stop(self):
+        self._has_ended = True
+
+    kill = stop
+
+
+def _text_of(content):
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def without_skips(row):
+    """A `prompt.function`. Stored plans hold a hash of this very text."""
+    return "skip" not in (row["q"] or "")

@@ -1,0 +1,67 @@
+"""tests/format_1/ was written by release 0.1.0, on the stand-in worker. It is never to be made again.
+
+`half_done/` has all of its first stage. Of the second it has rows 0 to 7 in parts, two of them errors, and
+rows 8, 10 and 14 in the journal. `unbroken.jsonl` is what that release gave when it was not stopped.
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import omni_batch
+from omni_batch.status import job_status
+from tests.stand_in import Backend
+
+FIXTURE = Path(__file__).with_name("format_1")
+UNBROKEN = list(map(json.loads, (FIXTURE / "unbroken.jsonl").read_text().splitlines()))
+HASHES = ("draft_request_hash", "final_request_hash")
+
+
+@pytest.fixture
+def backend(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+    os.utime("rows.jsonl", (10**9, 10**9))  # the plan holds this time, and git does not
+    return Backend().install(monkeypatch)
+
+
+def run(**overrides):
+    summary = omni_batch.run("job.yaml", **overrides)
+    return summary, summary.dataset().to_table().to_pylist()
+
+
+def without(names, rows):
+    return [{name: value for name, value in row.items() if name not in names} for row in rows]
+
+
+def test_its_status_is_read(backend):
+    status = job_status("half_done")
+    assert (status["status"], status["rows"], status["errors"]) == ("stopped", 11, 2)
+
+
+@pytest.mark.parametrize("overrides", [{}, {"run.retry_errors": True}, {"cluster.replicas": 2}])
+def test_it_resumes_whole(backend, overrides):
+    summary, rows = run(**overrides)
+    assert rows == UNBROKEN
+    assert (summary["status"], summary["rows"], summary["errors"]) == ("complete", 16, 2)
+    assert summary["rows_computed"] == 5
+
+
+def test_half_done_it_serves_for_reuse(backend):
+    summary, rows = run(output={"path": "new"}, run={"reuse": "half_done"})
+    assert without(HASHES, rows) == without(HASHES, UNBROKEN)
+    assert (summary["rows_reused"], summary["rows_computed"]) == (12 + 5, 7)
+
+
+def test_resumed_it_serves_for_reuse_whole(backend):
+    run()
+    summary, rows = run(output={"path": "new"}, run={"reuse": "half_done"})
+    assert without(HASHES, rows) == without(HASHES, UNBROKEN)
+    assert (summary["rows_reused"], summary["rows_computed"]) == (24, 0)
+
+
+def test_a_first_stage_still_draws_with_the_same_seeds(backend):
+    _, rows = run(output={"path": "new"})
+    assert without(HASHES, rows) == without(HASHES, UNBROKEN)
