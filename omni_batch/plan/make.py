@@ -10,7 +10,8 @@ from blake3 import blake3
 
 from omni_batch.config import Job
 from omni_batch.errors import JobError
-from omni_batch.plan.identity import Settings, changes, settings
+from omni_batch.plan.hashing import HASH_VERSION, Hashing, StoredStage, version_1_stages
+from omni_batch.plan.identity import Settings, changes, result_identity, settings
 from omni_batch.plan.models import pin_models
 from omni_batch.plan.output import settle_output
 from omni_batch.plan.sizing import choose_part_rows
@@ -33,6 +34,11 @@ class Plan:
     part_rows: int
     folder: Folder
     digest: str  # of the stored plan
+    version_1_stages: list[StoredStage] | None = None  # a folder keeps the hashes that it began with
+
+    def hashing(self, stage: int) -> Hashing:
+        stored = self.version_1_stages[stage] if self.version_1_stages else None
+        return Hashing.of(result_identity(self.job, self.job.stages[stage]), stored)
 
     def verify(self) -> None:
         """Raise `JobError` if another job has taken the folder since this plan was made."""
@@ -58,7 +64,7 @@ def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
         if known and not differences:
             if job.run.overwrite:
                 log.warning("run.overwrite: the folder holds this same job, so this shard resumes it.")
-            return Plan(pinned, source, known["part_rows"], folder, known["digest"])
+            return Plan(pinned, source, known["part_rows"], folder, known["digest"], version_1_stages(known))
         record = _record(pinned, source, commits, current)
         if stored:
             is_stored = _replace(folder, stored, record, job, differences)
@@ -102,6 +108,7 @@ def _record(job: Job, source: Source, commits: dict[str, str], current: Settings
     decisive = {"part_rows": choose_part_rows(job, source), "settings": current}
     return {
         "format_version": FORMAT_VERSION,
+        "hash_version": HASH_VERSION,
         "digest": blake3(_encoded(decisive)).hexdigest(16),
         "rows": source.num_rows,
         "job": redacted_job(job),

@@ -6,42 +6,68 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from blake3 import blake3
 from fsspec.utils import get_protocol
 
 from omni_batch.config import Job
-from omni_batch.errors import JobError, RunError
+from omni_batch.errors import JobError, RowError, RunError
+from omni_batch.plan import result_identity
+from omni_batch.plan.hashing import Hashing, StoredStage, version_1_stages
 from omni_batch.plan.make import Record, read_plan
 from omni_batch.records import Prompt
-from omni_batch.schedule import is_deterministic
+from omni_batch.schedule import is_deterministic, request_digest
+from omni_batch.secrets import redacted_job
 from omni_batch.sinks.folder import Folder
-from omni_batch.sinks.layout import DATA, EVERY_ROW, FORMAT_VERSION, PLAN, STAGES
+from omni_batch.sinks.layout import CLAIMS, DATA, EVERY_ROW, FORMAT_VERSION, PLAN, STAGES
 from omni_batch.sinks.parts import Part, Parts
 from omni_batch.sinks.tables import Columns, failed_rows, indices
 
 KEY = np.dtype("S16")
+NO_KEY = b""  # of a row that has no request
 # One input row's answer: `samples` consecutive rows of a part.
 ENTRY = np.dtype([("key", KEY), ("origin", "i4"), ("part", "i4"), ("offset", "i4"), ("samples", "i4")])
 
 
-class EarlierPart(NamedTuple):
-    origin: int  # numbers the stages of all the earlier outputs
+class Origin(NamedTuple):
+    """One stage of an earlier output."""
+
+    folder: int  # its place in run.reuse
+    serves: bool  # whether its answers are for the index's stage
+    hashing: Hashing
     parts: Parts
-    part: Part
     columns: Columns
 
 
 class Index:
-    """A slot stands for one request, and has as many copies as the request had rows."""
+    """For one stage. A slot stands for one request, and has as many copies as the request had rows."""
 
-    def __init__(self, job: Job) -> None:
-        self._parts = list(_earlier_parts(job))
+    def __init__(self, job: Job, stage: int) -> None:
+        opened = [_open(job, url) for url in job.run.reuse]
+        self.stage = stage
+        self.holds_copies = any(
+            record["job"]["run"]["reuse"] or each.sizes(CLAIMS) for each, record in opened
+        )
+        self._origins = list(_origins(job, stage, opened))
+        self._parts = [
+            (n, part) for n, origin in enumerate(self._origins) for part in _disjoint(origin.parts)
+        ]
         entries = np.concatenate([np.zeros(0, ENTRY), *map(self._entries_of, range(len(self._parts)))])
+        self.digest = blake3(entries.view(np.uint8).data).hexdigest(16)
         self._entries = entries[np.argsort(entries["key"], kind="stable")]
         del entries
-        self._keys, self._starts, self.copies = _slots(self._entries)
+        self._keys, self._starts, self.copies, self._in_folder = _slots(self._entries, self._origins)
 
     def __len__(self) -> int:
         return len(self._keys)
+
+    def keys(self, prompts: Sequence[Prompt | RowError], own: Hashing) -> tuple[np.ndarray, np.ndarray]:
+        """Each prompt's key by `own`, and the key under which the earlier outputs hold most answers to it."""
+        best = own_keys = _keys(prompts, own)
+        for hashing in dict.fromkeys(origin.hashing for origin in self._origins if origin.hashing != own):
+            keys = _keys(prompts, hashing)
+            is_better = self._by_key(self._in_folder, keys) > self._by_key(self._in_folder, best)
+            best = np.where(is_better, keys, best)
+        return own_keys, best
 
     def slots(self, keys: np.ndarray) -> np.ndarray:
         """-1 for a request that has no answer."""
@@ -50,20 +76,29 @@ class Index:
         found = np.searchsorted(self._keys, keys).clip(max=len(self) - 1)
         return np.where(self._keys[found] == keys, found, -1)
 
-    def entries(self, slots: np.ndarray, copies: np.ndarray) -> np.ndarray:
-        return np.asarray(self._entries[self._starts[slots] + copies])
+    def copies_of(self, keys: np.ndarray) -> np.ndarray:
+        return self._by_key(self.copies, keys)
+
+    def entries(self, keys: np.ndarray, copies: np.ndarray) -> np.ndarray:
+        return np.asarray(self._entries[self._starts[self.slots(keys)] + copies])
 
     def read(self, number: int, names: Sequence[str]) -> pa.Table:
         """Columns of a part, named here without the prefixes that they have there."""
-        _, parts, part, columns = self._parts[number]
+        origin, part = self._parts[number]
+        *_, parts, columns = self._origins[origin]
         stored = [columns.prefix + name for name in names]
         try:
             return parts.read(part, stored).select(stored).rename_columns(names)
         except FileNotFoundError as error:
             raise RunError(f"run.reuse: {error}") from None
 
+    def _by_key(self, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        slots = self.slots(keys)
+        return np.where(slots >= 0, counts[slots], 0) if len(self) else np.zeros(len(keys), int)
+
     def _entries_of(self, number: int) -> np.ndarray:
-        origin, parts, part, columns = self._parts[number]
+        origin, part = self._parts[number]
+        *_, parts, columns = self._origins[origin]
         name = columns.prefix + "request_hash"
         try:
             table = parts.read(part, [name])
@@ -80,19 +115,24 @@ class Index:
 
 
 def as_keys(hashes: Sequence[str]) -> np.ndarray:
-    return np.frombuffer(bytes.fromhex("".join(hashes)), KEY)
+    """An empty hash becomes NO_KEY."""
+    return np.array(list(map(bytes.fromhex, hashes)), KEY)
+
+
+def as_hashes(keys: np.ndarray) -> list[str]:
+    return keys.tobytes().hex(" ", KEY.itemsize).split()
 
 
 def count_reusable(job: Job, stage: int, hashes: Sequence[str]) -> int:
     """How many rows with these request hashes would be copied. A sampled answer serves one row."""
     if not job.run.reuse:
         return 0
-    index = Index(job)
-    slots = index.slots(as_keys(hashes))
-    found, rows = np.unique(slots[slots >= 0], return_counts=True)
+    index = Index(job, stage)
+    keys, rows = np.unique(as_keys(hashes), return_counts=True)
+    copies = index.copies_of(keys)
     if is_deterministic(job.stages[stage], Prompt()):
-        return int(rows.sum())
-    return int(np.minimum(rows, index.copies[found]).sum())
+        return int(rows[copies > 0].sum())
+    return int(np.minimum(rows, copies).sum())
 
 
 def check_reuse(job: Job) -> None:
@@ -122,35 +162,75 @@ def _place(folder: Folder) -> str:
     return os.path.realpath(folder.local_path) if folder.local_path else folder.url
 
 
-def _earlier_parts(job: Job) -> Iterator[EarlierPart]:
-    """Of every stage, since a hash says all that matters about the stage it came from."""
-    origin = 0
-    for url in job.run.reuse:
-        folder, record = _open(job, url)
+def _keys(prompts: Sequence[Prompt | RowError], hashing: Hashing) -> np.ndarray:
+    def digest(prompt: Prompt | RowError) -> str:
+        try:
+            return request_digest(prompt, hashing.salt)[0] if isinstance(prompt, Prompt) else ""
+        except Exception:  # the loop meets it again, and makes the error row
+            return ""
+
+    return as_keys([digest(hashing.prepared(prompt)) for prompt in prompts])
+
+
+def _origins(job: Job, number: int, opened: list[tuple[Folder, Record]]) -> Iterator[Origin]:
+    """Every stage, since a hash says all that matters about the stage it came from."""
+    identities = [result_identity(job, stage) for stage in job.stages]
+    hashings = list(map(Hashing.of, identities))
+    rivals = {
+        n: stage for n, stage in enumerate(redacted_job(job)["stages"]) if hashings[n] == hashings[number]
+    }
+    for place, (folder, record) in enumerate(opened):
         output, stages = record["job"]["output"], record["job"]["stages"]
-        for number, stage in enumerate(stages):
-            state, name = f"{STAGES}/{number}", f"{stage['name']}_" if stage["name"] else ""
-            is_last = number == len(stages) - 1
+        for position, stage in enumerate(stages):
+            state, name = f"{STAGES}/{position}", f"{stage['name']}_" if stage["name"] else ""
+            is_last = position == len(stages) - 1
             directory, format = (DATA, output["format"]) if is_last else (f"{state}/parts", "arrow")
             columns = Columns(output["prefix"] + name, output["prefix"] + "sample")
             parts = Parts(folder, directory, f"{state}/tallies", format, columns)
-            covered = 0
-            for part in parts.starting_in(EVERY_ROW):
-                if part.rows.start >= covered:  # one that overlaps another would offer its answers twice
-                    covered = part.rows.stop
-                    yield EarlierPart(origin, parts, part, columns)
-            origin += 1
+            hashing = Hashing.of(identities[number], stage if version_1_stages(record) else None)
+            yield Origin(place, _successor(stage, position, rivals) == number, hashing, parts, columns)
 
 
-def _slots(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct keys, with the start and length of the run of entries that each is served from.
+def _successor(earlier: StoredStage, position: int, rivals: dict[int, StoredStage]) -> int:
+    """Stages that can make the same request must not share an answer, so an earlier stage serves just one."""
 
-    One output may have been copied from another, so only the origin with the most copies of a key counts.
+    def likeness(number: int) -> tuple[bool, bool, int]:
+        stage = rivals[number]
+        same_prompt = earlier["prompt"].items() <= stage["prompt"].items()
+        return same_prompt, stage["name"] == earlier["name"], -abs(number - position)
+
+    return max(rivals, key=likeness)
+
+
+def _disjoint(parts: Parts) -> Iterator[Part]:
+    """A part that overlaps another would offer its answers twice."""
+    covered = 0
+    for part in parts.starting_in(EVERY_ROW):
+        if part.rows.start >= covered:
+            covered = part.rows.stop
+            yield part
+
+
+def _slots(entries: np.ndarray, origins: list[Origin]) -> tuple[np.ndarray, ...]:
+    """The distinct keys; the start and length of the run of entries that serves each; its folder's count.
+
+    One output may have been copied from another, so only the folder with the most copies of a key counts.
+    Every stage picks the same folder, and there the longest run that is meant for it.
     """
-    keys, origins = entries["key"], entries["origin"]
-    new_key, new_origin = np.ones((2, len(entries)), bool)
-    new_key[1:], new_origin[1:] = keys[1:] != keys[:-1], origins[1:] != origins[:-1]
-    starts = np.flatnonzero(new_key | new_origin)
-    lengths = np.diff(starts, append=len(entries))
-    best = np.lexsort((-lengths, np.cumsum(new_key[starts])))[new_key[starts]]
-    return keys[starts[best]], starts[best], lengths[best]
+    keys = entries["key"]
+    new_key = _is_new(keys)
+    starts = np.flatnonzero(new_key | _is_new(entries["origin"]))
+    new_key, origin = new_key[starts], entries["origin"][starts]
+    lengths = np.diff(starts, append=len(entries)).astype(np.int32)
+    folders = np.array([each.folder for each in origins], np.int32)[origin]
+    groups = np.cumsum(new_key | _is_new(folders))
+    in_folder = np.bincount(groups, lengths).astype(np.int32)[groups]
+    lengths *= np.array([each.serves for each in origins], bool)[origin]
+    best = np.lexsort((-lengths, folders, -in_folder, np.cumsum(new_key)))[new_key]
+    return keys[starts[best]], starts[best], lengths[best], in_folder[best]
+
+
+def _is_new(values: np.ndarray) -> np.ndarray:
+    is_new = np.ones(len(values), bool)
+    is_new[1:] = values[1:] != values[:-1]
+    return is_new

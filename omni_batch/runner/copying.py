@@ -14,38 +14,41 @@ from omni_batch.errors import RowError
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Prompt
 from omni_batch.reuse.claims import NO_COPY, Claims
-from omni_batch.reuse.index import Index, as_keys
+from omni_batch.reuse.index import NO_KEY, Index, as_hashes, as_keys
 from omni_batch.runner.feed import DEPTH, rows_in_view, source_fetcher
 from omni_batch.runner.inputs import read_inputs
 from omni_batch.runner.results import output_table
-from omni_batch.schedule import MAX_CARRIED_BYTES, is_deterministic, request_digest
+from omni_batch.schedule import MAX_CARRIED_BYTES, is_deterministic
 from omni_batch.sinks.columns import stage_fields
 from omni_batch.sinks.folder import Folder
 from omni_batch.sinks.ledger import INDEX
 from omni_batch.sinks.tables import without_views
 from omni_batch.worker.messages import Widths
 
-_NO_HASH = "0" * 32  # of a row that has no request
 _PARTS_IN_A_RUN = 64
+_NOT_COPIED = ("filtered", "request_hash")
 
-# One index serves all of a plan's stages and ranges of rows, and goes when the plan does.
+# One index serves all of a stage's ranges of rows, and goes when the plan does.
 _indexes: WeakKeyDictionary[Folder, Index] = WeakKeyDictionary()
 
 
 class _Hashed(NamedTuple):
     carried: pa.Table
-    keys: np.ndarray
+    own_keys: np.ndarray
+    keys: np.ndarray  # in the index, where an earlier release may have hashed a request differently
     is_sampled: np.ndarray
 
 
 class Copier:
-    def __init__(self, plan: Plan, number: int, salt: bytes) -> None:
-        self._plan, self._number, self._salt = plan, number, salt
-        if plan.folder not in _indexes:
-            _indexes[plan.folder] = Index(plan.job)
-        self._index = _indexes[plan.folder]
-        self._claims = Claims(plan, number, self._index, self._sampled_keys)
+    def __init__(self, plan: Plan, number: int) -> None:
+        self._plan, self._number, self._hashing = plan, number, plan.hashing(number)
+        if plan.folder not in _indexes or _indexes[plan.folder].stage != number:
+            _indexes.pop(plan.folder, None)  # its memory is needed
+            _indexes[plan.folder] = Index(plan.job, number)
+        self.index = _indexes[plan.folder]
+        self._claims = Claims(plan, number, self.index, self._sampled_keys)
         self._fetcher = source_fetcher(plan)
+        self._known_otherwise: set[str] = set()  # requests to compute that the index has under another key
 
     def copy(self, pending: Iterable[np.ndarray], write: Callable[[pa.Table], None]) -> Iterator[int]:
         """Yields how many rows it has just written, often enough to show progress."""
@@ -53,7 +56,7 @@ class Copier:
         entries: list[np.ndarray] = []
         rows = size = 0
         most_bytes = min(self._plan.job.run.lookahead_mb << 20, MAX_CARRIED_BYTES)
-        for carried, found in self._found(pending) if len(self._index) else ():
+        for carried, found in self._found(pending) if len(self.index) else ():
             tables.append(carried)
             entries.append(found)
             rows, size = rows + len(found), size + carried.nbytes
@@ -64,10 +67,12 @@ class Copier:
         if rows:
             yield from self._write(tables, entries, write)
 
-    def seed_suffix(self, digest: str) -> str:
-        """A further row with a known request must not draw the very answer that an earlier row was given."""
-        is_known = self._index.slots(as_keys([digest or _NO_HASH]))[0] >= 0
-        return f":{self._plan.digest}" if is_known else ""
+    def seed_suffixes(self, digests: list[str]) -> list[str]:
+        """A further row with a known request must not draw the very answer that another row was given."""
+        # The answers in a folder that holds copies may have been drawn with the plan's digest already.
+        suffix = f":{self._plan.digest}" + (f":{self.index.digest}" if self.index.holds_copies else "")
+        slots = zip(digests, self.index.slots(as_keys(digests)).tolist(), strict=True)
+        return [suffix if slot >= 0 or digest in self._known_otherwise else "" for digest, slot in slots]
 
     def _found(self, pending: Iterable[np.ndarray]) -> Iterator[tuple[pa.Table, np.ndarray]]:
         for run in _runs(pending):
@@ -76,15 +81,15 @@ class Copier:
             is_pending = np.zeros(stop - first, bool)
             for indices in run:
                 is_pending[indices - first] = True
-            for carried, keys, is_sampled in self._hashed(range(first, stop)):
-                start, slots = carried[INDEX][0].as_py(), self._index.slots(keys)
-                copies = self._claims.copies(range(start, start + len(keys)), slots, is_sampled)
+            for carried, own_keys, keys, is_sampled in self._hashed(range(first, stop)):
+                start = carried[INDEX][0].as_py()
+                copies = self._claims.copies(range(start, start + len(keys)), keys, is_sampled)
+                self._known_otherwise.update(as_hashes(own_keys[(copies == NO_COPY) & (keys != own_keys)]))
                 wanted = (copies != NO_COPY) & is_pending[start - first :][: len(keys)]
                 if wanted.any():
-                    yield (
-                        without_views(carried).filter(wanted),
-                        self._index.entries(slots[wanted], copies[wanted]),
-                    )
+                    entries = self.index.entries(keys[wanted], copies[wanted])
+                    entries["key"] = own_keys[wanted]
+                    yield without_views(carried).filter(wanted), entries
 
     def _write(
         self, tables: list[pa.Table], entries: list[np.ndarray], write: Callable[[pa.Table], None]
@@ -95,15 +100,16 @@ class Copier:
         names = [field.name.removeprefix(prefix) for field in stage_fields(job, stage, Widths())]
         carried, found = pa.concat_tables(tables).combine_chunks(), np.concatenate(entries)
         for number in np.unique(found["part"]).tolist():
-            part = self._index.read(number, [name for name in names if name != "filtered"])
+            part = self.index.read(number, [name for name in names if name not in _NOT_COPIED])
             places = np.flatnonzero(found["part"] == number)
             # One answer may serve any number of rows, so a table is kept to the size of the part.
             for some in np.array_split(places, -(-int(found["samples"][places].sum()) // len(part))):
                 counts = found["samples"][some]
                 samples = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
                 answers = part.take(np.repeat(found["offset"][some], counts) + samples)
-                unfiltered = pa.repeat(False, len(samples))
-                own = {prefix + name: unfiltered if name == "filtered" else answers[name] for name in names}
+                hashes = pa.array(as_hashes(np.repeat(found["key"][some], counts)))
+                fresh = {"filtered": pa.repeat(False, len(samples)), "request_hash": hashes}
+                own = {prefix + name: fresh[name] if name in fresh else answers[name] for name in names}
                 write(
                     output_table(
                         self._plan, self._number, carried.take(np.repeat(some, counts)), samples, own
@@ -112,16 +118,16 @@ class Copier:
                 yield len(some)
 
     def _sampled_keys(self, rows: range) -> Iterator[np.ndarray]:
-        return (keys[is_sampled] for _, keys, is_sampled in self._hashed(rows))
+        return (np.where(is_sampled, keys, NO_KEY) for *_, keys, is_sampled in self._hashed(rows))
 
     def _hashed(self, rows: range) -> Iterator[_Hashed]:
         stage, size = self._plan.job.stages[self._number], self._plan.part_rows
         every = (np.arange(start, min(start + size, rows.stop)) for start in rows[::size])
         for carried, prompts in read_inputs(self._plan, self._number, rows, every):
             fetched = self._fetched(prompts)
-            hashes = [self._hash(prompt, fetched) for prompt in prompts]
+            prompts = [_with_media(prompt, fetched) for prompt in prompts]
             sampled = [isinstance(each, Prompt) and not is_deterministic(stage, each) for each in prompts]
-            yield _Hashed(carried, as_keys(hashes), np.array(sampled, bool))
+            yield _Hashed(carried, *self.index.keys(prompts, self._hashing), np.array(sampled, bool))
 
     def _fetched(self, prompts: list[Prompt | RowError]) -> dict[Media, Media]:
         """Each item that can be read from its path or URL, with the digest of its content and no content."""
@@ -146,16 +152,16 @@ class Copier:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _hash(self, prompt: Prompt | RowError, fetched: dict[Media, Media]) -> str:
-        if isinstance(prompt, RowError):
-            return _NO_HASH
-        try:
-            if prompt.media:
-                media = tuple(fetched[each] if each.content is None else each for each in prompt.media)
-                prompt = replace(prompt, media=media)
-            return request_digest(prompt, self._salt)[0]
-        except (KeyError, OverflowError, UnicodeError):
-            return _NO_HASH
+
+def _with_media(prompt: Prompt | RowError, fetched: dict[Media, Media]) -> Prompt | RowError:
+    if isinstance(prompt, RowError) or not prompt.media:
+        return prompt
+    try:
+        return replace(
+            prompt, media=tuple(fetched[each] if each.content is None else each for each in prompt.media)
+        )
+    except KeyError:
+        return RowError("read", "an item of its media cannot be read")
 
 
 def _runs(pending: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:

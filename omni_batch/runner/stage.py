@@ -1,6 +1,5 @@
 """One stage over one range of rows: copy what can be reused, and put together the loop for the rest."""
 
-import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -8,9 +7,9 @@ from functools import partial
 from itertools import chain
 
 import numpy as np
-from blake3 import blake3
 
-from omni_batch.plan import Plan, result_identity
+from omni_batch.plan import Plan
+from omni_batch.reuse.claims import claimed_index
 from omni_batch.runner.copying import Copier
 from omni_batch.runner.feed import Feed, rows_in_view, source_fetcher
 from omni_batch.runner.inputs import read_inputs
@@ -36,17 +35,14 @@ def run_stage(
         if not any(map(len, ledger.pending(rows, retry))):
             return
         meter.begin(stage.name, len(rows), ledger.progress(rows), retry, bool(job.run.reuse))
-        copier = Copier(plan, number, request_salt(plan, number)) if job.run.reuse else None
+        copier = Copier(plan, number) if job.run.reuse else None
         for count in copier.copy(ledger.pending(rows, retry), writer.add) if copier else ():
             meter.count_reused(count)
         pending = filter(len, ledger.pending(rows, retry))
         if (first := next(pending, None)) is None:
             return
         opening = Opening(job.run, rows)
-
-        def identities(batch: list[Task]) -> list[str]:
-            pairs = zip(batch, row_identities(job, batch), strict=True)
-            return [name + copier.seed_suffix(task.digest) if copier else name for task, name in pairs]
+        identities = _seed_identities(plan, number, copier)
 
         def commit(widths: Widths, finished: Finished) -> None:
             started = time.monotonic()
@@ -56,7 +52,9 @@ def run_stage(
                 opening.note(finished)
 
         def start_worker() -> Worker:
-            return workers.for_stage(job, number, meter.remaining, log)
+            worker = workers.for_stage(job, number, meter.remaining, log)
+            meter.show(worker.loaded)
+            return worker
 
         recovery = Recovery(job.run.max_restarts, harmless_prompt(stage) if meter.successes else None)
         loop = Loop(start_worker, identities, commit, Turns(stage), recovery, meter)
@@ -72,13 +70,31 @@ def run_stage(
 
 def request_salt(plan: Plan, number: int) -> bytes:
     """What a stage adds to the hash of each of its requests."""
-    identity = result_identity(plan.job, plan.job.stages[number])
-    return blake3(json.dumps(identity, sort_keys=True).encode()).digest()
+    return plan.hashing(number).salt
+
+
+def _seed_identities(plan: Plan, number: int, copier: Copier | None) -> Callable[[list[Task]], list[str]]:
+    """The text that each task's seeds are made from. It differs from that of every other answer at hand."""
+    common = f":stage {number}" if number else ""
+    if (claimed := claimed_index(plan, number)) not in (None, copier and copier.index.digest):
+        common += f":{plan.digest}:{claimed}"  # an earlier run copied answers that this one cannot see
+
+    def identities(batch: list[Task]) -> list[str]:
+        own = copier.seed_suffixes([task.digest for task in batch]) if copier else [""] * len(batch)
+        return [
+            row + common + suffix for row, suffix in zip(row_identities(plan.job, batch), own, strict=True)
+        ]
+
+    return identities
 
 
 def _feed(plan: Plan, number: int, rows: range, pending: Iterator[np.ndarray]) -> Feed:
-    job, salt = plan.job, request_salt(plan, number)
-    inputs = read_inputs(plan, number, rows, pending)
+    job, hashing = plan.job, plan.hashing(number)
+    salt = hashing.salt
+    inputs = (
+        (carried, list(map(hashing.prepared, prompts)))
+        for carried, prompts in read_inputs(plan, number, rows, pending)
+    )
     in_view = partial(
         blocks, inputs, job.stages[number], salt, rows_in_view(plan), job.run.lookahead_mb << 20
     )

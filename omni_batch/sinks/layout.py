@@ -15,6 +15,8 @@ STATE = ".omni_batch"
 PLAN = f"{STATE}/plan.json"
 LEASES = f"{STATE}/leases"
 STAGES = f"{STATE}/stages"
+CLAIMS = f"{STATE}/claims"
+OVERWRITE = f"{STATE}/overwrite"
 TEMPORARY = f"{STATE}/tmp"
 
 EVERY_ROW = range(10**12 - 1)

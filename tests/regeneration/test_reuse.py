@@ -13,7 +13,7 @@ from omni_batch.reuse import count_reusable
 from omni_batch.reuse.claims import NO_COPY, Claims
 from omni_batch.runner.copying import Copier
 from omni_batch.runner.results import results_table
-from omni_batch.runner.stage import _feed, request_salt
+from omni_batch.runner.stage import _feed
 from omni_batch.runner.workers import Workers
 from omni_batch.sinks.ledger import Ledger
 from omni_batch.worker.messages import Widths
@@ -131,7 +131,7 @@ def test_media_are_known_by_content_and_not_by_path(job, tmp_path):
     (tmp_path / "a").rename(tmp_path / "moved")
     (tmp_path / "a").write_text("edited")
     new, copied = planned(["a", "b", "moved", "missing"], "new", run={"reuse": str(tmp_path / "old")}), []
-    assert sum(Copier(new, 0, request_salt(new, 0)).copy([np.arange(4)], copied.append)) == 2
+    assert sum(Copier(new, 0).copy([np.arange(4)], copied.append)) == 2
     assert copied[0].select(["source_row", "generation"]).to_pydict() == {
         "source_row": [1, 2],
         "generation": ["b", "a"],
@@ -162,17 +162,22 @@ def test_claims_do_not_depend_on_how_the_rows_are_split(job, tmp_path, seed):
         seen[slot] += int(sampled)
         expected.append(rank if slot >= 0 and rank < held[slot] else NO_COPY)
 
+    keys = np.where(slots >= 0, slots + 1, 0).astype("S16")
+
     class Index(list):
-        copies = held
+        copies, digest = held, "index"
 
         def slots(self, keys):
-            return keys.astype(int)
+            return np.array([int(key or 0) - 1 for key in keys])
+
+        def copies_of(self, keys):
+            return np.append(held, 0)[self.slots(keys)]
 
     overrides = {"source.data": questions("a" * 60), "output": {"path": tmp_path / "out", "part_rows": 8}}
     plan = make_plan(load_job(job, overrides=overrides), lambda source: None)
 
     def sampled_keys(rows):
-        yield slots[rows][is_sampled[rows]].astype("S16")
+        yield np.where(is_sampled[rows], keys[rows], b"")
 
     cuts = [0, *sorted(chance.choice(range(1, 60), 9, replace=False)), 60]
     for start, stop in pairwise(cuts):
@@ -180,4 +185,4 @@ def test_claims_do_not_depend_on_how_the_rows_are_split(job, tmp_path, seed):
             claims = Claims(plan, 0, Index(held), sampled_keys)
         if chance.random() < 0.8:  # or else these rows are committed
             rows = range(start, stop)
-            assert claims.copies(rows, slots[rows], is_sampled[rows]).tolist() == expected[start:stop]
+            assert claims.copies(rows, keys[rows], is_sampled[rows]).tolist() == expected[start:stop]
