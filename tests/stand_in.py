@@ -9,6 +9,7 @@ import json
 import pickle
 import random
 import time
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -18,7 +19,7 @@ from omni_batch.cluster.meter import SharedMeter
 from omni_batch.cluster.replica import Beat, ReplicaLost
 from omni_batch.errors import RowError
 from omni_batch.records import Result
-from omni_batch.runner import workers
+from omni_batch.runner import job, workers
 from omni_batch.runner.log import Log
 from omni_batch.signals import Interrupt
 from omni_batch.worker.messages import Report, Widths
@@ -60,15 +61,21 @@ class Backend:
     works: list = field(default_factory=list)  # all that were answered
     draws: count = field(default_factory=count)
 
-    def install(self, monkeypatch):
-        def shares(job, most):
-            replicas = min(job.cluster.replicas or 1, most)
+    def install(self, monkeypatch, with_report=False):
+        """The report takes longer than all the rest of a small job."""
+
+        def shares(planned, most):
+            replicas = min(planned.cluster.replicas or 1, most)
             return [Share(index, 1, replicas) for index in range(replicas)] if replicas > 1 else []
 
+        # Another test's `keep_engine` must neither lose its real engine nor keep a stand-in.
+        monkeypatch.setattr(workers, "_kept", ContextVar("kept", default=None))
         monkeypatch.setattr(workers, "Worker", lambda *arguments: StandInWorker(self, *arguments))
         monkeypatch.setattr(spread, "ReplicaProcess", lambda start, share: StandInReplica(self, start, share))
         monkeypatch.setattr(spread, "local_shares", shares)
         monkeypatch.setattr(fleet, "POLL_S", 0)
+        if not with_report:
+            monkeypatch.setattr(job, "write_report", lambda *_: None)
         return self
 
     def result(self, stage, work):
@@ -120,7 +127,7 @@ class StandInWorker:
             raise error
         self.widths, self.loaded = Widths(), True
         if not self._waiting:
-            time.sleep(0.0005)  # lets the feed's threads run
+            time.sleep(0.0002)  # lets the feed's threads run
             return []
         if backend.stop_after is not None and len(backend.works) >= backend.stop_after:
             backend.stop_after = None
@@ -168,6 +175,13 @@ class StandInReplica:
 
 def _text_of(content):
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def judged(row):
+    """An `output.function` that filters, fails and adds a column."""
+    if "explode" in row["q"]:
+        raise ValueError("half a pair: \ud83d")
+    return False if "drop" in row["q"] and row["sample"] == 0 else {"length": len(row["q"])}
 
 
 def without_skips(row):

@@ -1,5 +1,6 @@
 """What the page says, gathered and handed to its template."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 import yaml
 
 from omni_batch.config import Stage
+from omni_batch.errors import RunError
 from omni_batch.plan import Plan
 from omni_batch.report import charts
 from omni_batch.report.examples import examples
@@ -38,6 +40,19 @@ _WAITS = {"read": "Waiting for the source", "render": "Waiting for rendering", "
 
 def write_report(plan: Plan, summary: dict[str, Any]) -> None:
     """Of the rows that are in parts so far, whatever the job's status."""
+    try:
+        page = _page(plan, summary)
+    except RunError:
+        raise
+    except Exception as error:  # the rows are safe, and no value among them may fail the job now
+        cause = _text(redactor(plan.job), f"{type(error).__name__}: {error}")
+        logging.getLogger(__name__).warning("%s was not written: %s", REPORT, cause)
+        plan.folder.delete([REPORT])
+        return
+    plan.folder.write(REPORT, page.encode(errors="backslashreplace"))
+
+
+def _page(plan: Plan, summary: dict[str, Any]) -> str:
     job = plan.job
     identity = [field.name for field in identity_fields(job)]
     prefixes = [job.prefix(stage) for stage in job.stages]
@@ -54,7 +69,7 @@ def write_report(plan: Plan, summary: dict[str, Any]) -> None:
         }
         for stage, prefix, done in zip(job.stages, prefixes, summary["stages"], strict=True)
     ]
-    page = _template(redactor(job)).render(
+    return _template(redactor(job)).render(
         summary=summary,
         stages=stages,
         identity=identity,
@@ -65,7 +80,6 @@ def write_report(plan: Plan, summary: dict[str, Any]) -> None:
         spent=_time_spent(summary["timings"]),
         job=yaml.safe_dump(summary["job"], sort_keys=False, allow_unicode=True),
     )
-    plan.folder.write(REPORT, page.encode(errors="backslashreplace"))
 
 
 def _template(hide: Callable[[str], str]) -> jinja2.Template:

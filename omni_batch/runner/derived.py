@@ -12,6 +12,7 @@ from omni_batch.functions import RowFunction
 from omni_batch.plain import to_arrow, to_python
 from omni_batch.prompts.rewrite import with_answers
 from omni_batch.records import Filtered
+from omni_batch.secrets import redactor
 from omni_batch.sinks.columns import function_fields, stage_fields
 from omni_batch.worker.messages import Widths
 
@@ -53,7 +54,7 @@ def _written_back(job: Job, columns: Columns) -> tuple[pa.Array, dict[int, RowEr
         given = answers[place] if in_sequence else [answers[place]]
         try:
             cells[place] = with_answers(cells[place], given) if is_answered else None
-        except (RowError, ValueError, TypeError, LookupError, AttributeError) as error:
+        except Exception as error:  # the cell may be of any shape
             cells[place], causes[place] = None, f"the cell is not a conversation: {error}"
     array, misfits = to_arrow(cells, columns[CONVERSATION].type)
     return array, {
@@ -83,8 +84,13 @@ def _marked(job: Job, columns: Columns, refused: Mapping[int, RowError]) -> Colu
         emptied |= {job.output.prefix + job.output.conversation} if job.output.conversation else set()
         for name in emptied & columns.keys() - {_own(job, "filtered"), _own(job, "request_hash")}:
             columns[name] = columns[name].take(kept)
-        for name, part in (("error", "message"), ("error_stage", "stage")):
-            causes = pa.array([getattr(errors.get(place), part, None) for place in places], pa.string())
+        hide = redactor(job)
+        texts = {
+            "error": {at: hide(e.message).encode(errors="backslashreplace") for at, e in errors.items()},
+            "error_stage": {at: error.stage.encode() for at, error in errors.items()},
+        }
+        for name, by_place in texts.items():
+            causes = pa.array(list(map(by_place.get, places)), pa.string())
             columns[_own(job, name)] = pc.coalesce(causes, columns[_own(job, name)])
     return columns
 

@@ -40,7 +40,7 @@ def export_responses(plan: Plan) -> None:
     with tempfile.NamedTemporaryFile(prefix="omni_batch-responses-") as file:
         for index, (request, samples) in enumerate(zip(_requests(plan), _answers(plan), strict=True)):
             line = _line(plan, f"{plan.digest[:12]}-{index}", created, request, samples)
-            file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            file.write(line.encode(errors="backslashreplace") + b"\n")
         file.flush()
         plan.folder.upload(RESPONSES, file.name)
 
@@ -64,26 +64,28 @@ def _answers(plan: Plan) -> Iterator[list[Json]]:
         yield from (list(samples) for _, samples in groupby(rows, itemgetter(INDEX)))
 
 
-def _line(plan: Plan, name: str, created: int, request: Json, samples: list[Json]) -> Json:
+def _line(plan: Plan, name: str, created: int, request: Json, samples: list[Json]) -> str:
+    custom_id = request["custom_id"] or ""  # a line that is not JSON has none
+
+    def line(error: Json | None, body: Json | None) -> str:
+        response = {"status_code": error["code"] if error else 200, "request_id": f"req_{name}", "body": body}
+        head = {"id": f"batch_req_{name}", "custom_id": custom_id}
+        whole = {**head, "response": response, "error": error and {"error": error}}
+        return json.dumps(whole, ensure_ascii=False, default=str)
+
     stage = plan.job.stages[-1]
-    error, body = _error(stage.task, request["url"], samples), None
-    if error is None:
+    try:
+        if error := _error(stage.task, request["url"], samples):
+            return line(error, None)
         asked = request["body"] if isinstance(request["body"], dict) else {}
         tag, kind, content = _content(request["url"], asked, samples)
         prompt, output = samples[0]["num_prompt_tokens"], sum(each["num_output_tokens"] for each in samples)
         usage = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
         head = {"id": f"{tag}-{name}", "object": kind, "created": created, "model": stage.model.name}
-        body = {**head, **content, "usage": usage}
-    return {
-        "id": f"batch_req_{name}",
-        "custom_id": request["custom_id"] or "",  # a line that is not JSON has none
-        "response": {
-            "status_code": error["code"] if error else 200,
-            "request_id": f"req_{name}",
-            "body": body,
-        },
-        "error": error and {"error": error},
-    }
+        return line(None, {**head, **content, "usage": usage})
+    except Exception as cause:  # a request may hold anything, if a function or a template stood in for it
+        message = f"the answer is in data/, but cannot be written as a response to this request: {cause}"
+        return line(_error_of(HTTPStatus.INTERNAL_SERVER_ERROR, message), None)
 
 
 def _error(task: str, url: str | None, samples: list[Json]) -> Json | None:
@@ -98,6 +100,10 @@ def _error(task: str, url: str | None, samples: list[Json]) -> Json | None:
         message = "the job's function filtered this request out."
     else:
         return None
+    return _error_of(status, message)
+
+
+def _error_of(status: HTTPStatus, message: str) -> Json:
     kind = "BadRequestError" if status == HTTPStatus.BAD_REQUEST else "InternalServerError"
     return {"message": message, "type": kind, "param": None, "code": status.value}
 

@@ -19,17 +19,17 @@ def answer_type(sampling: dict[str, Any]) -> pa.DataType | None:
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         return _arrow_type(schema, schema, ())
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise JobError(f"sampling.structured_outputs.json is not a JSON schema: {error!r}") from None
 
 
 def parse_answers(answers: list[str | None], kind: pa.DataType) -> pa.Array:
-    """Null where an answer is not whole, as when max_tokens cut it off."""
+    """Null where an answer is not whole, as when max_tokens cut it off, or does not fit the type."""
     values = []
     for answer in answers:
         try:
             values.append(None if answer is None else _fitted(json.loads(answer, strict=False), kind))
-        except (ValueError, TypeError, AttributeError, OverflowError):
+        except (ValueError, OverflowError, RecursionError):
             values.append(None)
     return pa.array(values, kind)
 
@@ -63,12 +63,23 @@ _JSON_TEXT = pa.large_string()
 
 
 def _fitted(value: Any, kind: pa.DataType) -> Any:
+    """Raises for all that Arrow would refuse, or would turn into something else."""
     if value is None:
         return None
     if kind == _JSON_TEXT:
-        return json.dumps(value, ensure_ascii=False)
-    if pa.types.is_struct(kind):
-        return {field.name: _fitted(value.get(field.name), field.type) for field in kind}
-    if pa.types.is_list(kind):
-        return [_fitted(item, kind.value_type) for item in value]
-    return pa.scalar(float(value) if kind == pa.float64() else value, kind).as_py()
+        value = json.dumps(value, ensure_ascii=False)
+    match value:
+        case dict() if pa.types.is_struct(kind):
+            return {field.name: _fitted(value.get(field.name), field.type) for field in kind}
+        case list() if pa.types.is_list(kind):
+            return [_fitted(item, kind.value_type) for item in value]
+        case str() if kind in (pa.string(), _JSON_TEXT):
+            return value.encode()  # JSON can spell half of a surrogate pair, and UTF-8 cannot
+        case bool():
+            if kind == pa.bool_():
+                return value
+        case int() | float() if kind == pa.float64():
+            return float(value)
+        case int() | float() if kind == pa.int64() and value == int(value) and -(2**63) <= value < 2**63:
+            return int(value)
+    raise ValueError(f"not of type {kind}")
