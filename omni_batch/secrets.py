@@ -79,6 +79,10 @@ def redacted_job(job: Job) -> dict[str, Any]:
     dump = job.model_dump(mode="json", fallback=repr)
     for stage in dump["stages"]:
         stage["engine"].pop("hf_token", None)
+    # Shell text can hold a credential in any form, so none of it is recorded.
+    cluster = dump["cluster"]
+    cluster["setup"] = [HIDDEN] * len(cluster["setup"])
+    cluster["sbatch"] = dict.fromkeys(cluster["sbatch"], HIDDEN)
     return dict(redact_values(dump, redactor(job)))
 
 

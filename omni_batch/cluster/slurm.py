@@ -27,8 +27,10 @@ from omni_batch.runner.log import LOGS
 from omni_batch.signals import Interrupt
 from omni_batch.sinks.ledger import Ledger
 
-# A job may hold credentials, so it travels in the environment and stays out of submitit's files.
+# A job may hold credentials, and so may its shell commands. Both travel in the environment, and stay
+# out of submitit's files.
 JOB_VARIABLE = "OMNI_BATCH_JOB_SECRET"
+SETUP_VARIABLE = "OMNI_BATCH_SETUP"
 CORES_PER_GPU = 8
 WARNING_S = 60  # before the time limit; Slurm may send it up to a minute earlier
 POLL_S = {"slurm": 10.0, "local": 1.0}
@@ -115,7 +117,7 @@ def resources(job: Job) -> dict[str, Any]:
         "slurm_array_parallelism": cluster.tasks,
         "slurm_signal_delay_s": WARNING_S,
         # Slurm 22.05's srun does not inherit the cores that sbatch was asked for.
-        "slurm_setup": ['export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"', *cluster.setup],
+        "slurm_setup": ['export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"', f'eval "${SETUP_VARIABLE}"'],
         "slurm_additional_parameters": {"requeue": True, "export": "ALL", **options},
     }
     return {key: value for key, value in parameters.items() if value is not None}
@@ -125,6 +127,7 @@ def _submit(plan: Plan) -> list[Any]:
     job, cluster = plan.job, plan.job.cluster
     beside = Path(plan.folder.local_path, LOGS, "slurm") if plan.folder.local_path else "omni_batch-slurm"
     os.environ[JOB_VARIABLE] = base64.b64encode(zlib.compress(pickle.dumps(job))).decode()
+    os.environ[SETUP_VARIABLE] = "\n".join(cluster.setup)
     try:
         executor = submitit.AutoExecutor(
             cluster.folder or beside,
@@ -136,7 +139,7 @@ def _submit(plan: Plan) -> list[Any]:
     except (RuntimeError, OSError) as error:
         raise RunError(f"cluster: cannot submit to Slurm: {error}") from None
     finally:
-        del os.environ[JOB_VARIABLE]
+        del os.environ[JOB_VARIABLE], os.environ[SETUP_VARIABLE]
 
 
 def _follow(plan: Plan, rows: range, tasks: Sequence[Any], meter: SharedMeter) -> None:

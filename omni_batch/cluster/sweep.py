@@ -14,6 +14,7 @@ from omni_batch.errors import JobError
 from omni_batch.secrets import redact
 
 _NAME_CHARS = 100
+_SHELL_TEXT = re.compile(r"(cluster\.(?:setup[.\d]*|sbatch|sbatch\.(?:export|wrap)))-.*", re.DOTALL)
 
 
 def swept_jobs(arguments: Sequence[str]) -> list[Job]:
@@ -51,5 +52,5 @@ def _choices(argument: str) -> list[str]:
 def _folder_name(swept: list[str], job: Job) -> str:
     """With no `=`, which readers of Parquet would take for a partition column."""
     exact = "+".join(each.replace("=", "-", 1) for each in swept if not each.startswith("run.shard="))
-    safe = re.sub(r"[^\w.+-]+", "_", redact(exact, job), flags=re.ASCII)[:_NAME_CHARS]
+    safe = re.sub(r"[^\w.+-]+", "_", redact(_SHELL_TEXT.sub(r"\1", exact), job), flags=re.ASCII)[:_NAME_CHARS]
     return safe if safe == exact else f"{safe}-{blake3(exact.encode()).hexdigest(4)}"

@@ -1,6 +1,7 @@
 """Arrays, on submitit's local executor."""
 
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -37,6 +38,22 @@ def test_resources_come_from_the_job(job, tmp_path, monkeypatch):
     script = executor._executor._make_submission_file_text("true", "").splitlines()
     for flag in ("gpus-per-node=8", "cpus-per-task=64", "mem=64GB", "comment='a; $b'", "exclusive", "nice=5"):
         assert f"#SBATCH --{flag}" in script
+
+
+def test_setup_runs_in_the_script_and_is_not_written_there(job, output, monkeypatch):
+    def sbatch(executor, script):
+        lines = [line for line in script.read_text().splitlines() if not line.startswith("srun")]
+        printed.append(subprocess.check_output(["bash", "-c", "\n".join([*lines, "show"])], text=True))
+        return ["echo", "Submitted batch job 1"]
+
+    printed = []
+    monkeypatch.setattr(SlurmExecutor, "affinity", classmethod(lambda _: 2))
+    monkeypatch.setattr(SlurmExecutor, "_make_submission_command", sbatch)
+    setup = [f"export KEY='{SECRET}  $x'", "show() {", 'echo "$KEY"', "}"]
+    omni_batch.run(job, cluster={"kind": "slurm", "setup": setup, "wait": False})
+    assert printed == [f"{SECRET}  $x\n"]
+    assert list(output.rglob("*.sh"))
+    assert SECRET.encode() not in b"".join(file.read_bytes() for file in output.rglob("*") if file.is_file())
 
 
 def test_data_from_python_is_refused(job, output):
