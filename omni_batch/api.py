@@ -1,11 +1,11 @@
 """Running a job from Python, and reading what it wrote."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
 from omni_batch.config import Job
 from omni_batch.config.load import JobLike, load_job
 from omni_batch.runner.job import run_job
+from omni_batch.sinks.folder import open_url
 
 if TYPE_CHECKING:
     import pyarrow.dataset
@@ -20,12 +20,10 @@ class Summary(dict[str, Any]):
 
     def dataset(self) -> "pyarrow.dataset.Dataset":
         """The output rows, in input order. Nothing is read until you ask, as with `.to_table()`."""
-        import fsspec
         import pyarrow.dataset
 
         output = self._output
-        filesystem, root = fsspec.url_to_fs(os.path.expanduser(output.path), **output.storage_options)
-        filesystem.invalidate_cache()
+        filesystem, root = open_url(output.path, output.storage_options)
         parts = sorted(filesystem.ls(f"{root}/data", detail=False))
         return pyarrow.dataset.dataset(parts, format=output.format, filesystem=filesystem)
 

@@ -1,6 +1,7 @@
 """The output folder as a set of files, each of which appears whole or not at all."""
 
 import errno
+import glob
 import mmap
 import os
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.local import LocalFileSystem, make_path_posix
 
 from omni_batch.errors import JobError, RunError
 from omni_batch.secrets import storage_redactor
@@ -35,7 +36,7 @@ class Folder:
         self._options = dict(storage_options or {})
         self._hide = storage_redactor([url], self._options)
         try:
-            self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **self._options)
+            self._fs, root = open_url(url, self._options)
         except Exception as error:  # each file system has its own errors
             raise JobError(self._hide(f"output.path: cannot open {url}: {error}")) from None
         self._fs.dircache.use_listings_cache = False  # other runners write here too
@@ -129,7 +130,7 @@ class Folder:
 
         def delete() -> None:
             paths = [self._path(name) for name in names]
-            if self._fs.async_impl:
+            if self._fs.async_impl and not glob.has_magic(self._root):  # `rm` takes its paths for patterns
                 with suppress(FileNotFoundError):
                     self._fs.rm(paths)
                     return
@@ -232,8 +233,19 @@ class Folder:
 
     def _explain(self, what: str, error: Exception) -> str:
         full = getattr(error, "errno", None) in _DISK_FULL
-        cause = "the disk is full. Free some space" if full else f"{type(error).__name__}: {error}. Mend that"
+        cause = "the disk is full. Free some space" if full else f"{type(error).__name__}: {error}. Fix that"
         return self._hide(f"cannot {what} in {self}: {cause}, and the same command resumes the job.")
+
+
+def open_url(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
+    """A file system and the path in it. fsspec alone would take `out::v2` and `local:out` to mean `out`."""
+    if "://" not in url and not url.startswith("file:/"):
+        return LocalFileSystem(skip_instance_cache=True, **options), make_path_posix(url).rstrip("/") or "/"
+    *outer, last = url.split("::")
+    if "://" not in last or not all("://" in link or link in fsspec.available_protocols() for link in outer):
+        raise ValueError("in a URL, `::` joins file systems, so it cannot be part of a folder's name.")
+    filesystem, path = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
+    return filesystem, path
 
 
 def _scan(directory: str, prefix: str) -> dict[str, int]:

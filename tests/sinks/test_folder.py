@@ -50,3 +50,11 @@ def test_a_missing_bucket_is_named(tmp_path, s3):
 def test_an_unknown_protocol_is_a_wrong_job():
     with pytest.raises(JobError, match=r"output\.path: cannot open nothing://\*\*\*@host"):
         Folder("nothing://user:password@host/out")
+
+
+def test_a_name_that_reads_as_a_pattern_deletes_in_no_other_folder(s3):
+    plain, odd = (Folder(s3["path"] + end, s3["storage_options"]) for end in ("/run1", "/run[1]"))
+    for folder in (plain, odd):
+        folder.write("data/file", b"rows")
+    odd.delete(["data/file"])
+    assert (plain.sizes("data"), odd.sizes("data")) == ({"file": 4}, {})
