@@ -65,3 +65,16 @@ def test_resumed_it_serves_for_reuse_whole(backend):
 def test_a_first_stage_still_draws_with_the_same_seeds(backend):
     _, rows = run(output={"path": "new"})
     assert without(HASHES, rows) == without(HASHES, UNBROKEN)
+
+
+def test_its_numbers_may_be_written_the_other_way(backend):
+    integers = {"stages.0.sampling.temperature": 1, "stages.1.sampling.temperature": 0}
+    assert run(**integers)[1] == UNBROKEN
+    summary, rows = run(output={"path": "new"}, run={"reuse": "half_done"}, **integers)
+    assert summary["rows_computed"] == 0
+    assert rows == run(output={"path": "afresh"})[1]  # hashes and all
+
+
+def test_its_earlier_parts_are_in_the_counts(backend):
+    summary, _ = run()
+    assert [summary[key] for key in ("filtered", "truncated", "unparsed")] == [2, 1, 2]

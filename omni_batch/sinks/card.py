@@ -14,7 +14,7 @@ _MARK = "<!-- Written by omni_batch. Remove this line to keep your edits. -->"
 
 def write_card(folder: Folder, summary: dict[str, Any]) -> None:
     if not has_own_card(folder):
-        folder.write(CARD, _card(summary).encode())
+        folder.write(CARD, _card(summary).encode(errors="backslashreplace"))
 
 
 def has_own_card(folder: Folder) -> bool:
@@ -37,6 +37,7 @@ def _card(summary: dict[str, Any]) -> str:
         ("Source", _at(", ".join(job["source"]["path"]) or "in memory", summary["source"]["revision"])),
         ("Input rows", f"{summary['rows']:,}"),
         ("Failed rows", f"{summary['errors']:,}"),
+        *([("Filtered rows", f"{summary['filtered']:,}")] if summary["filtered"] else []),
         ("Output tokens", f"{summary['tokens']['output']:,}"),
         ("Versions", ", ".join(f"{name} {version}" for name, version in summary["versions"].items())),
     ]

@@ -16,6 +16,7 @@ PLAN = f"{STATE}/plan.json"
 LEASES = f"{STATE}/leases"
 STAGES = f"{STATE}/stages"
 CLAIMS = f"{STATE}/claims"
+FLAGS = f"{STATE}/flags"
 OVERWRITE = f"{STATE}/overwrite"
 TEMPORARY = f"{STATE}/tmp"
 
