@@ -12,6 +12,7 @@ from omni_batch.cluster.replica import Beat, Replica, ReplicaLost, Start, Unit
 from omni_batch.cluster.units import Units
 from omni_batch.errors import RunError
 from omni_batch.plan import Plan
+from omni_batch.runner.opening import FirstRowsFailed
 from omni_batch.sinks.lease import HEARTBEAT_S, Busy
 
 POLL_S = 0.05
@@ -26,7 +27,9 @@ class _Seat:
     """A replica, and what is known of it. Its successor gets a new seat."""
 
     replica: Replica
+    index: int
     losses: int = 0  # of its predecessors, since a row was last finished here
+    last_loss: str = ""
     is_up: bool = False
     loaded: bool = False
     silent_s: float = 0
@@ -45,20 +48,23 @@ class Fleet:
         lean = job.model_copy(update={"source": job.source.model_copy(update={"data": None})})
         pickled = pickle.dumps(replace(plan, job=lean))
         self._start = Start(pickled, job.run.shard, rows_to_compute // len(launchers), os.getcwd())
-        self._seats: list[_Seat] = []
+        self._seats: dict[int, _Seat] = {}  # by index, less those that were given up
 
     def run(self, rows: range) -> None:
         """A stage at a time, so that no replica changes models more often than the job does."""
         try:
-            for launch in self._launchers:
-                self._seats.append(_Seat(launch(self._start)))
+            for index, launch in enumerate(self._launchers):
+                self._seats[index] = _Seat(launch(self._start), index)
             for stage in range(len(self._plan.job.stages)):
                 self._run_stage(stage, rows)
+            for seat in self._seats.values():
+                if seat.losses:  # the others finished while it was still being restarted
+                    self._meter.note_failed_replica(seat.index, seat.last_loss)
         finally:
             self._stop()
 
     def _run_stage(self, stage: int, rows: range) -> None:
-        job, seats = self._plan.job, self._seats
+        job, seats = self._plan.job, self._seats.values()
         units = Units(self._plan, stage, rows, len(seats))
         self._meter.begin(job.stages[stage].name, len(rows), units.committed, job.run.retry_errors)
         for seat in seats:
@@ -68,13 +74,12 @@ class Fleet:
             time.sleep(POLL_S)
             # A pause of this process is no fault of the replicas.
             elapsed_s, ticked = min(time.monotonic() - ticked, 1), time.monotonic()
-            for index, seat in enumerate(seats):
+            for seat in list(seats):
                 try:
                     self._follow(seat, units, elapsed_s)
                 except ReplicaLost as lost:
-                    self._replace(index, units, f"replica {index} {lost}")
-                    continue
-                if seat.is_up and seat.unit is None:
+                    self._replace(seat, units, f"replica {seat.index} {lost}")
+                if self._seats.get(seat.index) is seat and seat.is_up and seat.unit is None:
                     seat.unit = units.take(seat.rows / max(seat.busy_s, 1))
                     if seat.unit:
                         seat.replica.send(Unit(stage, seat.unit))
@@ -95,8 +100,11 @@ class Fleet:
                 # Whoever holds the rows may be a replica that was given up for lost, and is not.
                 if isinstance(beat.error, Busy):
                     units.put_back(seat.unit, HEARTBEAT_S)
-                elif beat.error:
+                elif beat.error and (beat.loaded or isinstance(beat.error, FirstRowsFailed)):
                     raise beat.error
+                elif beat.error:  # its engine cannot start, which may be the fault of its device alone
+                    self._give_up(seat, units, beat.error)
+                    return
                 seat.unit = None
         if seat.is_up and seat.silent_s > (limit := self._plan.job.cluster.silence_timeout_s):
             raise ReplicaLost(f"gave no sign of life for {limit:g} s")
@@ -107,18 +115,30 @@ class Fleet:
         if rows := beat.counts.get("rows"):
             seat.rows, seat.losses = seat.rows + rows, 0
 
-    def _replace(self, index: int, units: Units, cause: str) -> None:
-        seat = self._seats[index]
-        seat.replica.kill()
+    def _replace(self, seat: _Seat, units: Units, cause: str) -> None:
         if seat.losses >= self._plan.job.run.max_restarts:
-            raise RunError(f"{cause}. Gave up after {seat.losses + 1} tries in a row.")
+            self._give_up(seat, units, RunError(f"{cause}. Gave up after {seat.losses + 1} tries in a row."))
+            return
+        self._end(seat, units)
+        self._meter.note_restart(cause)
+        self._seats[seat.index] = _Seat(
+            self._launchers[seat.index](self._start), seat.index, seat.losses + 1, cause
+        )
+
+    def _give_up(self, seat: _Seat, units: Units, error: Exception) -> None:
+        """The others do its share. If the job is at fault they fail too, and the last ends it."""
+        if len(self._seats) == 1:
+            raise error
+        self._end(self._seats.pop(seat.index), units)
+        self._meter.note_failed_replica(seat.index, str(error))
+
+    def _end(self, seat: _Seat, units: Units) -> None:
+        seat.replica.kill()
         if seat.unit:
             units.put_back(seat.unit)
-        self._meter.note_restart(cause)
-        self._seats[index] = _Seat(self._launchers[index](self._start), losses=seat.losses + 1)
 
     def _stop(self) -> None:
-        running = [seat for seat in self._seats if seat.is_up]
+        running = [seat for seat in self._seats.values() if seat.is_up]
         deadline = time.monotonic() + STOP_TIMEOUT_S
         try:
             for seat in running:
@@ -126,7 +146,7 @@ class Fleet:
             while (running := list(filter(self._is_still_stopping, running))) and time.monotonic() < deadline:
                 time.sleep(POLL_S)
         finally:
-            for seat in self._seats:
+            for seat in self._seats.values():
                 seat.replica.kill()
 
     def _is_still_stopping(self, seat: _Seat) -> bool:

@@ -10,7 +10,7 @@ from omni_batch.runner.progress import Meter
 
 
 class SharedMeter(Meter):
-    """Outlives any one lease: `report` is that of the lease now held."""
+    """Progress across all of this process's leases. `report` publishes it in the one now held."""
 
     def __init__(self) -> None:
         super().__init__(self._stamp)

@@ -12,6 +12,10 @@ from omni_batch.sinks.ledger import INDEX
 FEWEST_ROWS = 100
 
 
+class FirstRowsFailed(RunError):
+    """No fault of the replica that met them, even if its engine had not loaded yet."""
+
+
 class Opening:
     """The first rows in input order. Failures come back soonest, so the first results would mislead."""
 
@@ -28,8 +32,8 @@ class Opening:
                 self._causes[f"{error.stage}: {error}"] += sum(index in self._rows for index in indices)
         if self._rows and self._causes.total() >= len(self._rows):
             ((cause, count),) = self._causes.most_common(1)
-            raise RunError(
+            raise FirstRowsFailed(
                 f"the first {len(self._rows)} rows all failed. The commonest cause, in {count} of them: "
-                f"{cause}\nOnce that is mended, run again with run.retry_errors=true, "
+                f"{cause}\nOnce that is fixed, run again with run.retry_errors=true, "
                 "or with run.overwrite=true if the job had to change."
             )

@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from omni_batch.records import Filtered, Result
+from omni_batch.text import visible
 
 PLAIN_LINE_INTERVAL_S = 30
 # How many points of throughput over time to keep, however long the job.
@@ -27,6 +28,7 @@ class Meter:
         self._write_delay_s = 0.0
         self._timeline: list[tuple[float, int, int]] = []
         self._timeline_step_s = 1.0
+        self._replica_failures: list[dict[str, Any]] = []
         self._bar: tqdm | None = None
 
     def begin(self, name: str, total: int, committed: Any, retrying: bool, reusing: bool = False) -> None:
@@ -85,6 +87,11 @@ class Meter:
         self._counts["restarts"] += 1
         self._say(f"{cause}; restarting the worker")
 
+    def note_failed_replica(self, index: int, cause: str) -> None:
+        self._counts["replicas_failed"] += 1
+        self._replica_failures.append({"replica": index, "cause": cause})
+        self._say(f"going on without replica {index}: {cause}")
+
     def show(self, loaded: bool) -> None:
         self._show("compute" if loaded else "startup")
 
@@ -129,8 +136,12 @@ class Meter:
             },
             "timeline": self._timeline,
         }
-        counts = ("rows_computed", "rows_deduplicated", "rows_reused", "restarts")
-        return {**{key: self._counts[key] for key in counts}, "timings": timings}
+        counts = ("rows_computed", "rows_deduplicated", "rows_reused", "restarts", "replicas_failed")
+        return {
+            **{key: self._counts[key] for key in counts},
+            "replica_failures": self._replica_failures,
+            "timings": timings,
+        }
 
     @property
     def _done(self) -> int:
@@ -150,7 +161,7 @@ class Meter:
         return f"{line}, {rows:,.2f} rows/s, {tokens:,.0f} tokens/s, {self._errors:,} errors, {left} left"
 
     def _say(self, line: str) -> None:
-        tqdm.write(line, file=sys.stderr)
+        tqdm.write(visible(line), file=sys.stderr)
 
     def _extend_timeline(self, seconds: float) -> None:
         if self._timeline and seconds - self._timeline[-1][0] < self._timeline_step_s:

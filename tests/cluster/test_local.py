@@ -88,7 +88,7 @@ def test_replicas_keep_to_their_shard_and_do_not_outlive_the_runner(job, output)
     ("harm", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "no sign of life")]
 )
 def test_a_lost_replica_is_replaced_a_bounded_number_of_times(job, output, harm, cause):
-    arguments = ("cluster.replicas=2", "cluster.silence_timeout_s=4", "run.max_restarts=1")
+    arguments = ("cluster.replicas=2", "cluster.silence_timeout_s=4", "run.max_restarts=1", "source.limit=8")
     harmed = []
 
     def next_victim():
@@ -103,5 +103,6 @@ def test_a_lost_replica_is_replaced_a_bounded_number_of_times(job, output, harm,
             harmed.append(wait_for(next_victim, process))
             psutil.Process(harmed[-1]).send_signal(harm)
         status, text = ended(process)
-    assert status == 1 and cause in text and "Gave up after 2 tries" in text
+    assert status == 0 and cause in text and "Gave up after 2 tries" in text
+    assert [summary(output)[key] for key in ("status", "rows", "replicas_failed")] == ["complete", 8, 1]
     assert not any(map(psutil.pid_exists, harmed))

@@ -1,0 +1,55 @@
+"""Replicas that cannot start, on stand-ins."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import omni_batch
+from omni_batch import JobError, RunError
+from omni_batch.cli import _closing_words
+from omni_batch.cluster.replica import ReplicaLost
+from tests.stand_in import Backend, StandInWorker
+
+
+@pytest.fixture
+def backend(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model").mkdir()
+    return Backend().install(monkeypatch)
+
+
+def run(questions="abcdefgh", **cluster):
+    stages = [{"name": name, "prompt": {"user": "{{ q }}"}} for name in "xy"]
+    job = {"model": {"name": "model"}, "stages": stages, "output": {"path": "out"}}
+    return omni_batch.run(
+        job, source={"data": [{"q": q} for q in questions]}, cluster={"replicas": 2, **cluster}
+    )
+
+
+@pytest.mark.parametrize("replica", [0, 1])
+@pytest.mark.parametrize("error", [RunError("no memory"), JobError("no memory"), ReplicaLost()], ids=repr)
+def test_the_other_replica_finishes_and_the_summary_says_so(backend, replica, error):
+    backend.start_errors = {replica: error}
+    summary = run()
+    assert [answer[0] for answer in summary.dataset().to_table()["y_generation"].to_pylist()] == list(
+        "abcdefgh"
+    )
+    assert (summary["status"], summary["replicas_failed"]) == ("complete", 1)
+    ((index, cause),) = map(dict.values, summary["replica_failures"])
+    assert index == replica and (str(error) or "ended with status 1") in cause
+    assert "1 of the replicas failed" in _closing_words(summary)
+
+
+@pytest.mark.parametrize("kind", [RunError, JobError])
+def test_when_none_can_start_the_cause_ends_the_job(backend, kind):
+    backend.start_errors = {replica: kind("no such layer") for replica in (0, 1)}
+    with pytest.raises(kind, match="no such layer"):
+        run()
+
+
+def test_first_rows_that_all_fail_are_not_blamed_on_a_replica_still_loading(backend, monkeypatch):
+    monkeypatch.setattr(StandInWorker, "loaded", property(lambda _: False, lambda *_: None), raising=False)
+    with pytest.raises(RunError, match="the first 100 rows all failed"):
+        run([None] * 300 + ["a"])
+    assert json.loads(Path("out/summary.json").read_text())["replicas_failed"] == 0
