@@ -3,26 +3,40 @@
 import json
 import os
 import sys
-from contextlib import nullcontext
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 from omni_batch.cluster.sweep import swept_jobs
 from omni_batch.config import Job
 from omni_batch.config.load import job_files, load_command
 from omni_batch.errors import JobError, RunError, Stopped
+from omni_batch.secrets import redactor, storage_redactor
 from omni_batch.signals import stoppable
+from omni_batch.terminal import best_effort_output
+from omni_batch.text import visible
 
 EXIT_STATUS = {RunError: 1, JobError: 2, Stopped: 75}
 MULTIRUN = {"-m", "--multirun"}
+TRACEBACK_VARIABLE = "OMNI_BATCH_TRACEBACK"
+# Counts in the summary that are mentioned where there are any.
+MENTIONED = {
+    "unparsed": "JSON answers not parsed",
+    "filtered": "rows filtered out",
+    "truncated": "prompts truncated",
+}
 
 USAGE = """\
 usage: python -m omni_batch job=NAME [key=value ...]
        python -m omni_batch --multirun job=NAME key=one,two [key=value ...]
        python -m omni_batch status OUTPUT_FOLDER [--json]
+       python -m omni_batch doctor
 
 NAME is ./jobs/NAME.yaml, a bundled job, or a path ending in .yaml. Any key of the job can be
 overridden, such as sampling.max_tokens=64 or engine.max_model_len=4096. cluster=ray and
-cluster=slurm run it on a cluster; run.shard=i/n does one of n equal parts.
+cluster=slurm run it on a cluster; run.shard=i/n does one of n equal parts. doctor checks this
+machine and its vLLM.
 
 Exit status: 0 complete, 1 failed, 2 the job is wrong, 75 stopped (the same command resumes it).
 
@@ -32,38 +46,81 @@ Jobs:"""
 def main() -> NoReturn:
     status = 0
     try:
-        with stoppable():
+        with stoppable(), _reported_as(RunError, storage_redactor(sys.argv, {})):
             _dispatch(sys.argv[1:])
     except (JobError, RunError, Stopped) as error:
-        print(f"omni_batch: {error}", file=sys.stderr)
+        with best_effort_output():
+            print(f"omni_batch: {visible(str(error))}", file=sys.stderr, flush=True)
         status = next(code for kind, code in EXIT_STATUS.items() if isinstance(error, kind))
-    sys.stdout.flush()
     # All is committed. A normal exit would wait for background reads, perhaps of a stalled URL.
     os._exit(status)
 
 
+@contextmanager
+def _reported_as(kind: type[Exception], hide: Callable[[str], str]) -> Iterator[None]:
+    """Turn an error that nothing foresaw into a message."""
+    try:
+        yield
+    except (JobError, RunError, Stopped):
+        raise
+    except Exception as error:
+        if os.environ.get(TRACEBACK_VARIABLE):
+            raise kind(hide(traceback.format_exc())) from None
+        cause = hide(f"{type(error).__name__}: {error}")[:2000]
+        raise kind(f"{cause}\nSet {TRACEBACK_VARIABLE}=1 to see where that happened.") from None
+
+
 def _dispatch(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
-        print(_help())
+        print(_help(), flush=True)
     elif arguments[:1] == ["status"]:
         _status(arguments[1:])
+    elif arguments[:1] == ["doctor"]:
+        _doctor(arguments[1:])
     elif not any(argument.startswith("job=") for argument in arguments):
         raise JobError(f"job: name the job to run.\n\n{_help()}")
-    elif MULTIRUN & set(arguments):
-        _run(swept_jobs([argument for argument in arguments if argument not in MULTIRUN]))
     else:
-        _run([load_command(arguments)])
+        with best_effort_output():
+            _run(_jobs(arguments))
+
+
+def _jobs(arguments: list[str]) -> list[Job]:
+    with _reported_as(JobError, storage_redactor(arguments, {})):
+        if MULTIRUN & set(arguments):
+            return swept_jobs([argument for argument in arguments if argument not in MULTIRUN])
+        return [load_command(arguments)]
 
 
 def _run(jobs: list[Job]) -> None:
+    from omni_batch.plan.make import overwrites_alone
     from omni_batch.runner.job import run_job
     from omni_batch.runner.workers import keep_engine
+    from omni_batch.sinks.folder import Folder
+    from omni_batch.sinks.ownership import begin_overwriting, end_overwriting
 
+    overwritten = []
     with keep_engine() if len(jobs) > 1 else nullcontext():
         for job in jobs:
-            summary = run_job(job)
-            if not job.run.dry_run:
-                print(_closing_words(summary), flush=True)
+            with _reported_as(RunError, redactor(job)):
+                summary = run_job(job)
+            if job.run.dry_run:
+                continue
+            print(visible(_closing_words(summary)), flush=True)
+            # A sweep is unfinished until its last job is, and running it again must not delete the others.
+            if overwrites_alone(job) and job is not jobs[-1] and summary["status"] == "complete":
+                overwritten.append(Folder(job.output.path, job.output.storage_options))
+                begin_overwriting(overwritten[-1])
+    for folder in overwritten:
+        end_overwriting(folder)
+
+
+def _doctor(arguments: list[str]) -> None:
+    if arguments:
+        raise JobError(f"doctor: it takes no arguments, and was given {arguments[0]!r}.")
+    from omni_batch.doctor import doctor
+
+    with best_effort_output():
+        doctor()
 
 
 def _status(arguments: list[str]) -> None:
@@ -71,21 +128,21 @@ def _status(arguments: list[str]) -> None:
 
     rest = [argument for argument in arguments if argument != "--json"]
     if any(argument.startswith("job=") for argument in rest):
-        output = load_command(rest).output
+        output = _jobs(rest)[0].output
         status = job_status(output.path, output.storage_options)
     elif len(rest) == 1:
         status = job_status(rest[0])
     else:
         raise JobError("status: give one output folder, or job=NAME with its overrides.")
-    print(json.dumps(status, indent=2) if "--json" in arguments else describe(status))
+    print(json.dumps(status, indent=2) if "--json" in arguments else describe(status), flush=True)
 
 
 def _help() -> str:
     lines = [USAGE]
     for name, file in sorted(job_files().items()):
-        first = file.read_text(errors="replace").partition("\n")[0]
+        first = file.read_text(errors="replace").partition("\n")[0] if file.is_file() else ""
         lines.append(f"  {name:<14}{first.removeprefix('#').strip() if first.startswith('#') else ''}")
-    return "\n".join(lines)
+    return visible("\n".join(lines))
 
 
 def _closing_words(summary: dict[str, Any]) -> str:
@@ -93,7 +150,14 @@ def _closing_words(summary: dict[str, Any]) -> str:
     lines = [
         f"{summary['status']}: {summary['rows']:,} of {summary['source']['rows']:,} rows, "
         f"{summary['errors']:,} errors, {summary['cut_off']:,} answers cut off"
+        + "".join(f", {summary[key]:,} {what}" for key, what in MENTIONED.items() if summary[key])
     ]
+    if (skipped := summary["source"].get("skipped")) and skipped["count"]:
+        lines.append(
+            f"passed over {skipped['count']:,} files of the source, such as {', '.join(skipped['examples'])}"
+        )
+    if failed := summary["replicas_failed"]:
+        lines.append(f"{failed:,} of the replicas failed, and the others did their rows; see summary.json")
     if timings.get("rows_per_s"):
         lines.append(
             f"computed {summary['rows_computed']:,} in {timings['total_s']:.1f} s: "

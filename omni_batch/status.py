@@ -20,6 +20,7 @@ from omni_batch.sinks.ledger import Ledger
 from omni_batch.sinks.store import Store
 from omni_batch.sinks.summary import summarised_errors
 from omni_batch.sources import Source
+from omni_batch.text import visible
 
 _LINES_SHOWN = 10
 
@@ -83,7 +84,7 @@ def describe(status: Mapping[str, Any]) -> str:
         "stalled", (f"{_span(w['rows'])}, process {w['pid']} on {w['host']}: {w['stalled']}" for w in stalled)
     )
     lines += _section("unfinished, with nobody at work", map(_span, status["unattended"]))
-    return "\n".join(lines)
+    return visible("\n".join(lines))
 
 
 def _stored_plan(folder: Folder) -> Plan:

@@ -21,6 +21,7 @@ from omni_batch.runner.job import redacting, run_rows
 from omni_batch.runner.log import Log
 from omni_batch.runner.workers import keep_engine, workers
 from omni_batch.signals import stoppable
+from omni_batch.terminal import best_effort_output
 from omni_batch.worker.channel import Channel
 
 
@@ -64,12 +65,19 @@ def main() -> NoReturn:
     meter = SharedMeter()
     parent = _Parent(channel, meter)
     log = Log(plan, share.index)
-    with closing(log), redirect_stderr(cast(TextIO, log)), keep_engine(), workers() as pool:
+    with (
+        closing(log),
+        redirect_stderr(cast(TextIO, log)),
+        best_effort_output(),
+        keep_engine(),
+        workers() as pool,
+    ):
         pool.sharers, pool.expected_rows = share.sharers, start.rows
         with suppress(Stopped), stoppable():
             while True:
-                parent.tell(unit_ended=True, error=_attempt(plan, parent.units.get(), meter, log))
-                log.save()
+                error = _attempt(plan, parent.units.get(), meter, log)
+                log.save()  # before the parent hears of an error, at which it may kill this process
+                parent.tell(unit_ended=True, error=error)
         parent.tell()
     os._exit(75)
 

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from blake3 import blake3
@@ -19,10 +20,11 @@ from omni_batch.secrets import redact_urls, redact_values, redacted_job
 from omni_batch.sinks.folder import Folder
 from omni_batch.sinks.layout import EVERY_ROW, FORMAT_VERSION, PLAN
 from omni_batch.sinks.lease import Busy, Lease
-from omni_batch.sinks.ownership import clear, foreign_entries, has_rows
+from omni_batch.sinks.ownership import clear, foreign_entries, has_rows, is_overwriting, is_unfinished
 from omni_batch.sources import Source, open_source
 
 Record = dict[str, Any]  # the contents of plan.json
+_RECORD_KEYS = {"digest", "rows", "job", "commits", "source", "part_rows", "settings"}
 
 log = logging.getLogger(__name__)
 
@@ -50,21 +52,27 @@ class Plan:
 
 def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
     """`check` may refuse the source before anything is written or deleted. A dry run does neither."""
+    _check_counts(job)
     folder = Folder(job.output.path, job.output.storage_options)
-    # Shards start at any time and start again, so for them overwriting must not delete this same job's rows.
-    start_over = job.run.overwrite and int(job.run.shard.partition("/")[2]) == 1
-    while True:  # again if another shard stores a plan first
-        stored = _stored_plan(folder, job)
-        known = stored if stored and not start_over and stored["format_version"] == FORMAT_VERSION else {}
+
+    def resolved(known: Record) -> tuple[Source, Job, dict[str, str], Settings]:
+        """With the revisions and scans that `known` holds."""
         source = open_source(job.source, known=known.get("source"))
         check(source)
         pinned, commits = pin_models(settle_output(job, source), known.get("commits", {}))
-        current = settings(pinned, source)
-        differences = changes(known["settings"], current) if known else []
-        if known and not differences:
-            if job.run.overwrite:
-                log.warning("run.overwrite: the folder holds this same job, so this shard resumes it.")
-            return Plan(pinned, source, known["part_rows"], folder, known["digest"], version_1_stages(known))
+        return source, pinned, commits, settings(pinned, source)
+
+    while True:  # again if another shard stores a plan first
+        stored = _stored_plan(folder, job)
+        resumable = _resumable(folder, job, stored)
+        # A first run.overwrite asks the hub again. Repeated, it must find its own job, whatever is there now.
+        known = {} if overwrites_alone(job) and not is_overwriting(folder) else resumable
+        source, pinned, commits, current = resolved(known)
+        differences = changes(resumable["settings"], current) if resumable else []
+        if resumable and not differences:
+            return _resumed(resumable, pinned, source, folder)
+        if known and job.run.overwrite:
+            source, pinned, commits, current = resolved({})
         record = _record(pinned, source, commits, current)
         if stored:
             is_stored = _replace(folder, stored, record, job, differences)
@@ -74,6 +82,11 @@ def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
             return Plan(pinned, source, record["part_rows"], folder, record["digest"])
 
 
+def overwrites_alone(job: Job) -> bool:
+    """Shards start at any time and start again, so for them overwriting never deletes this same job."""
+    return job.run.overwrite and int(job.run.shard.partition("/")[2]) == 1
+
+
 def read_plan(folder: Folder) -> Record | None:
     try:
         record = json.loads(folder.read(PLAN))
@@ -81,7 +94,20 @@ def read_plan(folder: Folder) -> Record | None:
         return None
     except ValueError:
         record = None
-    return record if isinstance(record, dict) and "format_version" in record else {"format_version": None}
+    version = record.get("format_version") if isinstance(record, dict) else None
+    is_whole = version is not None and (version != FORMAT_VERSION or record.keys() >= _RECORD_KEYS)
+    return record if is_whole else {"format_version": None}
+
+
+def _check_counts(job: Job) -> None:
+    """vLLM checks the sampling parameters, but parts are sized by these before it is asked."""
+    for stage, key in product(job.stages, ("n", "max_tokens", "logprobs", "prompt_logprobs")):
+        try:
+            int(stage.sampling.get(key) or 0)
+        except (ValueError, TypeError, OverflowError):
+            raise JobError(
+                f"sampling.{key}: expected a whole number, found {stage.sampling[key]!r}."
+            ) from None
 
 
 def _stored_plan(folder: Folder, job: Job) -> Record | None:
@@ -102,6 +128,23 @@ def _stored_plan(folder: Folder, job: Job) -> Record | None:
             "run.overwrite=true to start over."
         )
     return stored
+
+
+def _resumable(folder: Folder, job: Job, stored: Record | None) -> Record:
+    """The stored plan, if this run is to go on with it should it be of the same job. Otherwise empty."""
+    if not stored or stored["format_version"] != FORMAT_VERSION:
+        return {}
+    return {} if overwrites_alone(job) and not is_unfinished(folder, stored["rows"]) else stored
+
+
+def _resumed(record: Record, job: Job, source: Source, folder: Folder) -> Plan:
+    if overwrites_alone(job):
+        log.warning("run.overwrite: this same job is unfinished in the folder, so it resumes.")
+        # Their cause may have been fixed, and whoever overwrites expects them to be computed.
+        job = job.model_copy(update={"run": job.run.model_copy(update={"retry_errors": True})})
+    elif job.run.overwrite:
+        log.warning("run.overwrite: the folder holds this same job, so this shard resumes it.")
+    return Plan(job, source, record["part_rows"], folder, record["digest"], version_1_stages(record))
 
 
 def _record(job: Job, source: Source, commits: dict[str, str], current: Settings) -> Record:

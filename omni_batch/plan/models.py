@@ -1,6 +1,7 @@
 """Say exactly which model a job means: a commit on the hub, or a fingerprint of a folder."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +28,7 @@ def pin_models(job: Job, known: Mapping[str, str]) -> tuple[Job, dict[str, str]]
     commits: dict[str, str] = {}
 
     def commit(key: str, name: str, revision: str | None, stage: Stage) -> str | None:
-        if Path(name).expanduser().exists() or "://" in name:
+        if _is_on_disk(name) or "://" in name:
             return None
         asked = f"{name}@{revision or 'main'}"
         if asked not in commits:
@@ -39,7 +40,7 @@ def pin_models(job: Job, known: Mapping[str, str]) -> tuple[Job, dict[str, str]]
         model = stage.model
         adapters = {}
         for label, place in model.adapters.items():
-            name, _, revision = (place, "", "") if Path(place).expanduser().exists() else place.partition("@")
+            name, _, revision = (place, "", "") if _is_on_disk(place) else place.partition("@")
             found = commit(f"model.adapters.{label}", name, revision or None, stage)
             adapters[label] = f"{name}@{found}" if found else place
         model_commit = commit("model.name", model.name, model.revision, stage)
@@ -51,7 +52,7 @@ def pin_models(job: Job, known: Mapping[str, str]) -> tuple[Job, dict[str, str]]
 
 def adapter_folder(place: str, token: str | bool | None = None) -> str:
     """A pinned adapter's folder, downloaded if need be, since vLLM takes no revision for adapters."""
-    if Path(place).expanduser().exists() or "://" in place:
+    if _is_on_disk(place) or "://" in place:
         return place
     from huggingface_hub import snapshot_download
 
@@ -61,9 +62,9 @@ def adapter_folder(place: str, token: str | bool | None = None) -> str:
 
 def model_identity(name: str, revision: str | None = None) -> str:
     """A folder is known by its contents, so that it may move or be copied to each node."""
-    path = Path(name).expanduser()
-    if not path.exists():
+    if not _is_on_disk(name):
         return f"{name}@{revision}" if revision else name
+    path = Path(name).expanduser()
     # Numbered subfolders are sentence-transformers' modules; others, such as checkpoints, are not loaded.
     files = [path] if path.is_file() else sorted([*path.glob("*"), *path.glob("[0-9]*_*/*")])
     digest = blake3()
@@ -74,6 +75,11 @@ def model_identity(name: str, revision: str | None = None) -> str:
             except (OSError, ValueError) as error:
                 raise JobError(f"model: cannot read {file}: {error}.") from None
     return f"files {digest.hexdigest(16)}"
+
+
+def _is_on_disk(name: str) -> bool:
+    """Not with `Path`, which raises for an unknown `~user` or a name that is too long."""
+    return os.path.exists(os.path.expanduser(name))
 
 
 def _resolve(key: str, name: str, revision: str | None, stage: Stage, job: Job) -> str:

@@ -13,6 +13,7 @@ from omni_batch.config import Job
 from omni_batch.dry_run import dry_run
 from omni_batch.errors import JobError, RunError, Stopped
 from omni_batch.plan import Plan, make_plan
+from omni_batch.plan.make import overwrites_alone
 from omni_batch.publish import publish
 from omni_batch.report import write_report
 from omni_batch.runner.inputs import check_columns
@@ -25,8 +26,10 @@ from omni_batch.sinks.columns import output_schema, stage_fields
 from omni_batch.sinks.layout import REPORT
 from omni_batch.sinks.lease import lease
 from omni_batch.sinks.ledger import Ledger
+from omni_batch.sinks.ownership import begin_overwriting, end_overwriting
 from omni_batch.sinks.responses import export_responses
 from omni_batch.sinks.summary import record_run
+from omni_batch.terminal import best_effort_output
 
 
 def run_job(job: Job, meter: SharedMeter | None = None) -> dict[str, Any]:
@@ -35,16 +38,8 @@ def run_job(job: Job, meter: SharedMeter | None = None) -> dict[str, Any]:
         if job.run.dry_run:
             with stoppable():
                 return dry_run(job)
-        check_cluster(job)
-        with stoppable():
-            plan = make_plan(_overwriting_once(job), partial(check_columns, job))
-        if job.run.retry_errors:  # so that a run killed just before `_conclude` leaves no stale exports
-            plan.folder.delete([REPORT])
-        summary = _run_shard(plan, meter or SharedMeter())
-        if summary["status"] in ("complete", "failed"):
-            with stoppable():
-                _conclude(plan, summary)
-        return summary
+        with best_effort_output():
+            return _run(_overwriting_once(job), meter or SharedMeter())
 
 
 def run_rows(plan: Plan, rows: range, meter: SharedMeter, log: Log, stages: Iterable[int]) -> None:
@@ -71,6 +66,21 @@ def redacting(job: Job) -> Iterator[None]:
         raise
 
 
+def _run(job: Job, meter: SharedMeter) -> dict[str, Any]:
+    check_cluster(job)
+    with stoppable():
+        plan = make_plan(job, partial(check_columns, job))
+        if overwrites_alone(job):
+            begin_overwriting(plan.folder)
+    if plan.job.run.retry_errors:  # so that a run killed just before `_conclude` leaves no stale exports
+        plan.folder.delete([REPORT])
+    summary = _run_shard(plan, meter)
+    if summary["status"] in ("complete", "failed"):
+        with stoppable():
+            _conclude(plan, summary)
+    return summary
+
+
 def _run_shard(plan: Plan, meter: SharedMeter) -> dict[str, Any]:
     rows = plan.job.run.rows_of(plan.source.num_rows)
     try:
@@ -78,12 +88,15 @@ def _run_shard(plan: Plan, meter: SharedMeter) -> dict[str, Any]:
             if not spread(plan, rows, meter):
                 with closing(Log(plan)) as log:
                     run_rows(plan, rows, meter, log, range(len(plan.job.stages)))
-    except (RunError, Stopped) as error:
+    except JobError:
+        raise
+    except Exception as error:
         status = "stopped" if isinstance(error, Stopped) else "failed"
         with suppress(RunError):  # the storage may be what failed
             record_run(plan, rows, {"status": status, "message": str(error), **meter.figures()})
         raise
-    return record_run(plan, rows, {"status": "complete", **meter.figures()})
+    with stoppable():
+        return record_run(plan, rows, {"status": "complete", **meter.figures()})
 
 
 def _conclude(plan: Plan, summary: dict[str, Any]) -> None:
@@ -92,6 +105,7 @@ def _conclude(plan: Plan, summary: dict[str, Any]) -> None:
         export_responses(plan)
         write_report(plan, summary)
     if summary["status"] == "failed":
+        end_overwriting(plan.folder)
         cause = summary["error_causes"][0]
         raise RunError(
             f"{summary['errors']:,} of {summary['rows']:,} rows failed, more than run.max_error_rate="
@@ -99,6 +113,7 @@ def _conclude(plan: Plan, summary: dict[str, Any]) -> None:
             f"{cause['message']}\nThe output, error rows included, is in {plan.folder}."
         )
     publish(plan)
+    end_overwriting(plan.folder)
 
 
 def _overwriting_once(job: Job) -> Job:
