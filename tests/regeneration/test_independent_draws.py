@@ -59,6 +59,16 @@ def test_a_mended_row_does_not_get_the_answer_of_its_twin(reuse_in_retry):
     assert mended not in (None, kept) and [kept] == old["generation"]
 
 
+def test_a_job_that_reuses_its_own_twin_draws_none_of_its_answers_again():
+    job = {"prompt": {"user": "{{ q }}", "images": "image"}, "sampling": SEEDED}
+    data = [{"q": "a", "image": name} for name in ("here.png", "late.png", "here.png")]
+    Path("here.png").write_text("pixels")
+    run("first", data[:1], **job)
+    run("second", data, ["first"], **job)
+    Path("late.png").write_text("pixels")
+    assert len(set(run("third", data, ["second"], **job)["generation"])) == 3
+
+
 def test_a_reused_folder_that_changes_in_mid_job_gives_no_answer_twice(backend):
     data = [{"q": "a", "image": name} for name in ("late.png", "here.png")]
     job = {"prompt": {"user": "{{ q }}", "images": "image"}}
