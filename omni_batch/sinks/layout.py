@@ -15,6 +15,9 @@ STATE = ".omni_batch"
 PLAN = f"{STATE}/plan.json"
 LEASES = f"{STATE}/leases"
 STAGES = f"{STATE}/stages"
+CLAIMS = f"{STATE}/claims"
+FLAGS = f"{STATE}/flags"
+OVERWRITE = f"{STATE}/overwrite"
 TEMPORARY = f"{STATE}/tmp"
 
 EVERY_ROW = range(10**12 - 1)
