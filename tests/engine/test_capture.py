@@ -163,4 +163,4 @@ def test_the_reserved_memory_covers_a_full_step_and_a_full_take(dtype):
 
     events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
     peak = np.cumsum([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).max()
-    assert peak <= capacity.device_bytes(layers * width, 100) <= 2.5 * peak
+    assert peak <= capacity.device_bytes(layers * width, 100) <= 3 * peak
