@@ -26,6 +26,7 @@ FORMATS: dict[str, tuple[type[FileReader], tuple[str, ...]]] = {
     "unquoted_tsv": (UnquotedTsvReader, (".tsv",)),
     "webdataset": (WebDatasetReader, (".tar", ".tgz")),
 }
+TEXT_FORMATS = {name for name, (reader, _) in FORMATS.items() if issubclass(reader, JsonReader | CsvReader)}
 MEDIA = "media"
 NAMES = [*FORMATS, MEDIA]
 BY_SUFFIX = {suffix: name for name, (_, suffixes) in reversed(FORMATS.items()) for suffix in suffixes}
@@ -57,10 +58,12 @@ def choose_format(given: str | None, files: Sequence[StoredFile], exact: Set[str
     return "openai_batch" if name == "jsonl" and JsonReader(file).holds_openai_requests() else name
 
 
-def make_readers(format: str, files: Sequence[StoredFile], exact: Set[str], way: str | None) -> list[Reader]:
+def make_readers(
+    format: str, files: Sequence[StoredFile], exact: Set[str], way: str | None, with_labels: bool
+) -> list[Reader]:
     """`way` leads from the media root to the files' folder, if that lies within it."""
     if format == MEDIA:
-        return _media_readers(files, way)
+        return _media_readers(files, way, with_labels)
     reader, suffixes = FORMATS[format]
     chosen = [file for file in files if file.name in exact or suffix_of(file.name) in suffixes]
     # With no file of the format's usual name, the format is for those whose names tell nothing.
@@ -68,6 +71,12 @@ def make_readers(format: str, files: Sequence[StoredFile], exact: Set[str], way:
     if not chosen:
         raise JobError(f"source.path: found no {format} file.")
     return [reader(file) for file in chosen]
+
+
+def unread(files: Sequence[StoredFile], readers: Sequence[Reader]) -> list[str]:
+    """The names of the files that give no rows. Media beside a table are taken to be what its rows name."""
+    used = {file.name for reader in readers for file in reader.files if file.size}
+    return [file.name for file in files if file.name not in used and not modality_of(file.name)]
 
 
 def _format_of(file: StoredFile) -> str | None:
@@ -92,7 +101,7 @@ def _examples(found: Sequence[StoredFile]) -> dict[str, StoredFile]:
     return examples or ({MEDIA: next(iter(media.values()))} if media else {})
 
 
-def _media_readers(files: Sequence[StoredFile], way: str | None) -> list[Reader]:
+def _media_readers(files: Sequence[StoredFile], way: str | None, with_labels: bool) -> list[Reader]:
     media = [file for file in files if modality_of(file.name)]
     if not media:
         raise JobError("source.path: found no image, audio or video file.")
@@ -100,14 +109,19 @@ def _media_readers(files: Sequence[StoredFile], way: str | None) -> list[Reader]
         raise JobError("source.media_root: a folder of media files must lie within it. Leave it unset.")
     metadata = [file for file in files if _is_metadata(file)]
     if not metadata:
-        return [MediaFolderReader(FileNames(media), media, way)]
+        return [MediaFolderReader(FileNames(media, with_labels), media, way)]
     if len({suffix_of(file.name) for file in metadata}) > 1:
         raise JobError(f"source.path: the metadata files differ in format: {[f.name for f in metadata]}.")
     reader, _ = FORMATS[BY_SUFFIX[suffix_of(metadata[0].name)]]
-    folders = tuple(file.name.removesuffix(posixpath.basename(file.name)) for file in metadata)
-    if left_out := [file.name for file in media if not file.name.startswith(folders)]:
+    folders = [file.name.removesuffix(posixpath.basename(file.name)) for file in metadata]
+    below = {folder: [file for file in media if file.name.startswith(folder)] for folder in folders}
+    nearest = {file.name: folder for folder in sorted(folders, key=len) for file in below[folder]}
+    if left_out := [file.name for file in media if file.name not in nearest]:
         raise JobError(f"source.path: no metadata file covers {left_out[0]}. Add one, or narrow the path.")
+    covered = {
+        folder: [file.name for file in below[folder] if nearest[file.name] == folder] for folder in folders
+    }
     return [
-        MediaFolderReader(reader(file), [m for m in media if m.name.startswith(folder)] or media, way)
+        MediaFolderReader(reader(file), below[folder] or media, way, covered[folder])
         for file, folder in zip(metadata, folders, strict=True)
     ]

@@ -9,6 +9,7 @@ import json
 import posixpath
 import re
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -94,7 +95,8 @@ def list_dataset(folder: Place, config: SourceConfig) -> tuple[Listing, pa.Schem
             f"source.path: the dataset's card sets the loader options {unsupported}, which are not applied "
             "here. Name the files instead, or load the dataset and pass it as source.data."
         )
-    names = retrying(lambda: _resolve_files(folder, options, config), folder.url)
+    resolve = partial(_resolve_files, folder, options, config)
+    names = resolve() if folder.is_local else retrying(resolve, folder.url)
     features = options.get("features") or (infos[subset].features if subset in infos else None)
     return list_named(folder, names), features.arrow_schema if features else None
 

@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fsspec import AbstractFileSystem
@@ -14,11 +14,11 @@ from fsspec.implementations.local import LocalFileSystem
 
 from omni_batch.errors import JobError
 from omni_batch.secrets import bare_urls
-from omni_batch.sources.storage import StoredFile, retrying
+from omni_batch.sources.storage import StoredFile, escaped, retrying
 
 Info = dict[str, Any]
 # Hidden files, and the working folders of Spark, Delta Lake and macOS. Cameras name files `_DSC1.jpg`.
-IGNORED = re.compile(r"(^|/)(\.|_[^/]*/|_(SUCCESS|metadata|common_metadata)$)")
+IGNORED = re.compile(r"(^|/)(\.[^/]*/?|_[^/]*/|_(SUCCESS|metadata|common_metadata)$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class Place:
     def text(self) -> str | None:
         try:
             return retrying(lambda: self.fs.cat_file(self.path), self.url).decode("utf-8-sig", "replace")
-        except FileNotFoundError:
+        except (FileNotFoundError, IsADirectoryError):
             return None
 
 
@@ -72,6 +72,7 @@ class Listing:
     root: Place
     infos: list[Info]
     is_exact: bool = False  # the files were named one by one, so none may be passed over
+    ignored: list[str] = field(default_factory=list)  # hidden files and folders, from `root`
 
     def files(self, root: str | None = None) -> list[StoredFile]:
         start = len((self.root.path if root is None else root).rstrip("/"))
@@ -89,9 +90,13 @@ def list_path(place: Place) -> Listing:
         folder = posixpath.dirname(bare_urls(place.path) if place.is_web else place.path)
         return Listing(Place(place.fs, folder), [info], is_exact=True)
     if info:
-        return Listing(place, _visible(_below(place), place.path))
+        return _listing(place, _below(place))
     if place.is_web or not glob.has_magic(place.path):
         raise JobError(f"source.path: {place.url} does not exist.")
+    if any("**" in name and name != "**" for name in place.path.split("/")):
+        raise JobError(
+            f"source.path: in {place.url}, ** must stand alone between slashes, as in **/*.parquet."
+        )
     root = posixpath.dirname(re.split(r"[*?\[]", place.path)[0])
     infos: dict[str, Info] = {}
     for match in retrying(lambda: place.fs.glob(place.path, detail=True), place.url).values():
@@ -100,7 +105,7 @@ def list_path(place: Place) -> Listing:
         infos |= {info["name"]: info for info in found}
     if not infos:
         raise JobError(f"source.path: nothing matches {place.url}.")
-    return Listing(Place(place.fs, root), _visible(infos.values(), root))
+    return _listing(Place(place.fs, root), infos.values())
 
 
 def list_named(root: Place, names: Iterable[str]) -> Listing:
@@ -125,11 +130,11 @@ def _below(folder: Place) -> Iterator[Info]:
         return
     # fsspec's own walk passes over linked and unreadable folders in silence.
     for info in _entries(folder):
-        if IGNORED.search(posixpath.basename(info["name"]) + "/" * (info["type"] == "directory")):
-            continue
         info = _follow_link(info)
         if info["type"] != "directory":
             yield info
+        elif IGNORED.search(posixpath.basename(info["name"]) + "/"):
+            yield info | {"name": info["name"] + "/"}  # to be counted, and not searched
         elif not f"{os.path.realpath(folder.path)}/".startswith(f"{os.path.realpath(info['name'])}/"):
             yield from _below(Place(folder.fs, info["name"]))
 
@@ -140,6 +145,12 @@ def _follow_link(info: Info) -> Info:
     return LocalFileSystem().info(os.path.realpath(info["name"])) | {"name": info["name"]}
 
 
-def _visible(infos: Iterable[Info], root: str) -> list[Info]:
-    shown = (info for info in infos if not IGNORED.search(info["name"][len(root) :]))
-    return sorted(shown, key=lambda info: info["name"])
+def _listing(root: Place, infos: Iterable[Info]) -> Listing:
+    shown, ignored = [], set()
+    for info in infos:
+        name = info["name"][len(root.path) :]
+        if match := IGNORED.search(name):
+            ignored.add(escaped(name[: match.end()].lstrip("/")))
+        else:
+            shown.append(info)
+    return Listing(root, sorted(shown, key=lambda info: info["name"]), ignored=sorted(ignored))

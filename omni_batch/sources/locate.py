@@ -4,18 +4,19 @@ import json
 import os
 import posixpath
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
 import pyarrow as pa
 
 from omni_batch.config.schema import SourceConfig
-from omni_batch.errors import JobError
+from omni_batch.errors import JobError, RunError
 from omni_batch.secrets import bare_urls
 from omni_batch.sources import detect, huggingface, memory
 from omni_batch.sources.listing import Listing, Place, list_path
 from omni_batch.sources.reader import Reader
+from omni_batch.sources.skipped import Skipped
 from omni_batch.sources.storage import suffix_of
 
 
@@ -27,9 +28,10 @@ class Located:
     is_remote: bool = False
     pin: dict[str, Any] | None = None  # a hub dataset's id, revision and commit
     declared: pa.Schema | None = None  # by a dataset's card
+    skipped: Skipped = field(default_factory=Skipped)
 
 
-def locate(config: SourceConfig, known_pin: dict[str, Any] | None) -> Located:
+def locate(config: SourceConfig, known_pin: dict[str, Any] | None, with_labels: bool) -> Located:
     repo = _hub_id(config)
     if repo is None and config.revision is not None:
         raise JobError("source.revision: only a hub dataset, given by its id, has revisions.")
@@ -42,10 +44,12 @@ def locate(config: SourceConfig, known_pin: dict[str, Any] | None) -> Located:
             pin = huggingface.pin_commit(repo, config, known_pin)
             folder = Place.of(f"hf://datasets/{repo}@{pin['commit']}", config.storage_options)
             listing, declared = _list_saved(folder, config) or huggingface.list_dataset(folder, config)
-            return replace(_located(config, [listing], declared), pin=pin)
+            return replace(_located(config, [listing], declared, with_labels), pin=pin)
         listed = [_list(Place.of(path, config.storage_options), config) for path in config.path]
-        return _located(config, [listing for listing, _ in listed], listed[0][1])
-    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        return _located(config, [listing for listing, _ in listed], listed[0][1], with_labels)
+    except (JobError, RunError, MemoryError):
+        raise
+    except Exception as error:  # a missing or forbidden path, or a dataset's card or state in any shape
         raise JobError(bare_urls(f"source.path: cannot read {', '.join(config.path)}: {error!r}")) from None
 
 
@@ -93,7 +97,9 @@ def _list_output(folder: Place, config: SourceConfig) -> Listing:
     return replace(list_path(folder / "data"), root=folder)
 
 
-def _located(config: SourceConfig, listings: list[Listing], declared: pa.Schema | None) -> Located:
+def _located(
+    config: SourceConfig, listings: list[Listing], declared: pa.Schema | None, with_labels: bool
+) -> Located:
     first = listings[0].root
     if any(listing.root.fs.protocol != first.fs.protocol for listing in listings):
         raise JobError("source.path: the paths of a list must all be on one kind of storage.")
@@ -109,8 +115,10 @@ def _located(config: SourceConfig, listings: list[Listing], declared: pa.Schema 
     inside, folder = media_root.rstrip("/") + "/", root.url.rstrip("/") + "/"
     way = folder.removeprefix(inside) if folder.startswith(inside) else None
     format = detect.choose_format(config.format, files, exact)
-    readers = detect.make_readers(format, files, exact, way)
-    return Located(format, readers, media_root, not root.is_local, declared=declared)
+    readers = detect.make_readers(format, files, exact, way, with_labels)
+    ignored = [name for listing in listings for name in listing.ignored]
+    skipped = Skipped.files([*detect.unread(files, readers), *ignored])
+    return Located(format, readers, media_root, not root.is_local, declared=declared, skipped=skipped)
 
 
 def _media_root(config: SourceConfig) -> str | None:

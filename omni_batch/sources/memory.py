@@ -15,6 +15,7 @@ from omni_batch.sources.huggingface import choose
 from omni_batch.sources.payloads import encode_image, encode_tensor, is_image, is_tensor
 from omni_batch.sources.reader import BATCH_ROWS, Batch, Reader, Scan, slices
 from omni_batch.sources.schemas import with_features
+from omni_batch.sources.storage import is_utf8
 from omni_batch.sources.values import infer_schema, to_batch
 
 NAME = "<python>"
@@ -92,7 +93,7 @@ def _copy(piece: pa.Table) -> pa.Table:
 
 def _convert(rows: Sequence[Any]) -> Batch:
     for index, row in enumerate(rows):
-        if not isinstance(row, Mapping) or not all(isinstance(key, str) for key in row):
+        if not isinstance(row, Mapping) or not all(isinstance(key, str) and is_utf8(key) for key in row):
             raise JobError(f"source.data: item {index} is not a dict of columns, but {row!r:.60}.")
     records = [{name: _plain(value) for name, value in row.items()} for row in rows]
     types: dict[str, pa.DataType] = {}
@@ -106,7 +107,7 @@ def _convert(rows: Sequence[Any]) -> Batch:
     try:
         schema = pa.schema({field.name: types.get(field.name, field.type) for field in infer_schema(records)})
         return to_batch(records, with_features(schema, features))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
         raise JobError(f"source.data: {error}.") from None
 
 

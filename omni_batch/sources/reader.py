@@ -1,12 +1,13 @@
 """What every format provides: a scan when the job is planned, then rows on demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import pyarrow as pa
 
+from omni_batch.sources.skipped import Skipped
 from omni_batch.sources.storage import StoredFile
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ class Scan:
     schema: pa.Schema
     marks: list[tuple[int, int]] = field(default_factory=list)  # a row, and where to seek for it
     is_whole: bool = True  # false if it stopped at the limit
+    skipped: Skipped = field(default_factory=Skipped)
+    digest: str | None = None  # of the content, where that was cheap to hash
 
     def mark_before(self, row: int) -> tuple[int, int]:
         return max((mark for mark in self.marks if mark[0] <= row), default=(0, 0))
@@ -41,6 +44,11 @@ class Reader(ABC):
     num_bytes: int
     fingerprint: str
     declares_types = True  # false where the types are inferred from the values
+    files: Sequence[StoredFile] = ()  # those that the fingerprint stands for
+
+    def new_fingerprint(self) -> str | None:
+        """The fingerprint of the file that holds the rows, if that has changed since it was listed."""
+        return None
 
     @abstractmethod
     def scan(self, limit: int | None) -> Scan:
@@ -57,6 +65,11 @@ class FileReader(Reader):
         self.name = file.name
         self.num_bytes = file.size
         self.fingerprint = file.fingerprint
+        self.files = [file]
+
+    def new_fingerprint(self) -> str | None:
+        current = self.file.current_fingerprint()
+        return None if current == self.fingerprint else current
 
 
 def blank(num_rows: int) -> pa.Table:
@@ -94,15 +107,22 @@ def slices(table: pa.Table) -> Iterator[pa.Table]:
 
 def without_views(field: pa.Field) -> pa.Field:
     """Polars writes view types, of which a slice can be neither measured nor copied apart from the whole."""
+    if pa.types.is_string_view(field.type):
+        return field.with_type(pa.large_string())
+    if pa.types.is_binary_view(field.type):
+        return field.with_type(pa.large_binary())
+    return with_children(field, without_views)
+
+
+def with_children(field: pa.Field, change: Callable[[pa.Field], pa.Field]) -> pa.Field:
+    """The field with `change` applied to its struct's fields or its list's items."""
     kind = field.type
     if pa.types.is_struct(kind):
-        return field.with_type(pa.struct(map(without_views, kind)))
+        return field.with_type(pa.struct(map(change, kind)))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         make = pa.list_ if pa.types.is_list(kind) else pa.large_list
-        return field.with_type(make(without_views(kind.value_field)))
-    if pa.types.is_string_view(kind):
-        return field.with_type(pa.large_string())
-    return field.with_type(pa.large_binary()) if pa.types.is_binary_view(kind) else field
+        return field.with_type(make(change(kind.value_field)))
+    return field
 
 
 def _halves(table: pa.Table) -> Iterator[pa.Table]:

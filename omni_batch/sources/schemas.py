@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from omni_batch.errors import JobError
-from omni_batch.sources.reader import without_views
+from omni_batch.sources.reader import with_children, without_views
 from omni_batch.sources.values import merge_types
 
 FEATURES_KEY = b"huggingface"
@@ -36,7 +36,9 @@ def with_declared_features(schema: pa.Schema, declared: pa.Schema | None) -> pa.
         for name, feature in features_of(declared).items()
         if name in schema.names and schema.field(name).type == declared.field(name).type
     }
-    return with_features(schema, features_of(schema) | fitting)
+    own = features_of(schema)
+    labels = {name: feature for name, feature in own.items() if _class_names(feature)}  # as they are numbered
+    return with_features(schema, own | fitting | labels)
 
 
 def select(schema: pa.Schema, columns: Iterable[str]) -> pa.Schema:
@@ -51,7 +53,7 @@ def unify(schemas: Mapping[str, pa.Schema], declared: bool) -> pa.Schema:
     fields: dict[str, pa.Field] = {}
     first_file: dict[str, str] = {}
     for file, schema in schemas.items():
-        for field in map(without_views, schema):
+        for field in map(_with_wide_indices, map(without_views, schema)):
             if schema.names.count(field.name) > 1:
                 raise JobError(f"source.path: {file} has two columns named {field.name!r}. Rename one.")
             known = fields.setdefault(field.name, field)
@@ -90,6 +92,14 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
         for field in schema
     ]
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _with_wide_indices(field: pa.Field) -> pa.Field:
+    """pandas gives categories the narrowest index, which overflows when several files' rows are joined."""
+    kind = field.type
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
+        return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+    return with_children(field, _with_wide_indices)
 
 
 def _widen(first: pa.DataType, second: pa.DataType) -> pa.DataType:

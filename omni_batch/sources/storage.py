@@ -6,7 +6,9 @@ content's fault, and only those may become bad rows.
 
 import io
 import lzma
+import os
 import posixpath
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,6 +37,7 @@ CODECS = {
 }
 # What file systems call the thing that changes with the content, the most telling first.
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Digest", "mtime", "LastModified", "last_modified", "created")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def retrying(action: Callable[[], T], what: str) -> T:
@@ -49,7 +52,9 @@ def retrying(action: Callable[[], T], what: str) -> T:
             cause = _cause(error)
             if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403):  # from the hub
                 raise PermissionError(str(cause)) from None
-            if isinstance(cause, FileNotFoundError | NotADirectoryError | PermissionError):
+            if isinstance(
+                cause, FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError
+            ):
                 raise cause from None
             if (delay := next(delays, None)) is None:
                 raise RunError(bare_urls(f"cannot read {what}: {type(cause).__name__}: {cause}")) from None
@@ -79,8 +84,24 @@ class StoredFile:
     def from_info(cls, fs: AbstractFileSystem, info: dict[str, Any], name: str) -> "StoredFile":
         if info.get("size") is None:
             raise JobError(f"source.path: the server does not tell the size of {name}. Download it first.")
-        version = next((info[key] for key in VERSION_KEYS if info.get(key)), "")
-        return cls(fs, info["name"], name, info["size"], f"{info['size']}-{version}")
+        return cls(fs, info["name"], escaped(name), info["size"], _fingerprint(info))
+
+    def current_fingerprint(self) -> str:
+        """Asks the storage again. Empty if the file is gone."""
+        if "hf" in self.fs.protocol:  # pinned to a commit, or else not worth the hub's rate limit
+            return self.fingerprint
+        self.fs.invalidate_cache(self.path)
+        path = os.path.realpath(self.path) if self.is_local else self.path
+        try:
+            return _fingerprint(retrying(lambda: self.fs.info(path), self.name))
+        except (FileNotFoundError, NotADirectoryError):
+            return ""
+        except PermissionError as error:
+            raise RunError(bare_urls(f"cannot read {self.name}: {error!r}")) from None
+
+    @property
+    def has_utf8_name(self) -> bool:
+        return is_utf8(self.path)
 
     @property
     def is_local(self) -> bool:
@@ -106,6 +127,21 @@ class StoredFile:
                     yield io.BufferedReader(content, BUFFER_BYTES)
             else:
                 yield io.BufferedReader(pa.CompressedInputStream(stored, self.codec), BUFFER_BYTES)
+
+
+def _fingerprint(info: dict[str, Any]) -> str:
+    version = next((info[key] for key in VERSION_KEYS if info.get(key)), "")
+    return f"{info['size']}-{version}"
+
+
+def is_utf8(text: str) -> bool:
+    """False for text with half a surrogate pair, which JSON and file names can hold and Arrow cannot."""
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def escaped(name: str) -> str:
+    """A file's name, with the bytes that are not UTF-8 written as `\\xe9`."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def suffix_of(name: str) -> str:

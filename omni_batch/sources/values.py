@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from omni_batch.sources.payloads import spell
 from omni_batch.sources.reader import Batch, blank
+from omni_batch.sources.storage import is_utf8
 
 JSON = pa.json_()
 STRINGS = pa.list_(pa.string())
@@ -62,7 +63,7 @@ def to_batch(records: Sequence[Record], schema: pa.Schema) -> Batch:
     rows = [record if isinstance(record, dict) else {} for record in records]
     try:
         columns = [_to_array([row.get(field.name) for row in rows], field.type) for field in schema]
-    except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeError, OverflowError) as error:
+    except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeError, OverflowError, RecursionError) as error:
         if len(records) == 1:
             return to_batch([f"a value cannot be stored: {error}"], schema)
         half = len(records) // 2
@@ -96,12 +97,16 @@ def _type_of(kind: type, values: list[Any], depth: int) -> pa.DataType:
         return _list_of(_infer(list(chain.from_iterable(values)), depth + 1))
     if issubclass(kind, dict):
         keys = values[0].keys()
-        if any(value.keys() != keys for value in values) or not all(isinstance(key, str) for key in keys):
+        if any(value.keys() != keys for value in values) or not all(map(_is_name, keys)):
             return JSON
         return _struct_of({key: _infer([value[key] for value in values], depth + 1) for key in keys})
     if kind.__module__ in ("datetime", "decimal"):
         return pa.array(values).type
     return JSON
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and is_utf8(key)
 
 
 def _list_of(item: pa.DataType) -> pa.DataType:

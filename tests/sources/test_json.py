@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 import random
@@ -9,6 +10,7 @@ import pytest
 
 from omni_batch.errors import JobError
 from omni_batch.sources import reader
+from omni_batch.sources.formats import json_values
 from tests.sources.reading import errors_of, jsonl, opened, rows_of, write
 
 ROWS = [{"id": 1, "text": "a"}, {"id": 2, "text": "é"}]
@@ -18,6 +20,9 @@ ROWS = [{"id": 1, "text": "a"}, {"id": 2, "text": "é"}]
     ("name", "content"),
     [
         ("a.jsonl", jsonl(ROWS).rstrip()),
+        ("a.jsonl", json.dumps(ROWS) + "\n"),
+        ("a.jsonl", json.dumps(ROWS, indent=2)),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
         ("a.json", jsonl(ROWS)),
         ("a.json", "\ufeff \n" + json.dumps(ROWS)),
         ("a.json", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
@@ -119,3 +124,34 @@ def test_an_openai_batch_keeps_each_body_as_written(tmp_path):
         ("1", json.dumps(bodies[1])),
     ]
     assert list(errors_of(source)) == [0]
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_an_array_holds_the_same_values_as_lines_do(tmp_path, as_array):
+    rows = [b'{"n": 12345678901234567890123}', b'{"x": NaN}', b'{"\\ud83d": 1}', b'{"s": {"\\ud83d": 1}}']
+    rows += [b'{"t": "\\ud83d"}', b'{"t": "\xe9"}', b'{"t": "\\ud83d\\ude00"}']
+    source = opened(write(tmp_path / "a.json", b"[%s]" % b",".join(rows) if as_array else b"\n".join(rows)))
+    found = rows_of(source)
+    assert (found[0]["n"], str(found[1]["x"]), found[6]["t"]) == ("12345678901234567890123", "nan", "😀")
+    assert sorted(errors_of(source)) == [2, 3, 4, 5]
+
+
+def test_a_first_line_that_is_an_array_is_only_a_bad_row(tmp_path):
+    source = opened(write(tmp_path / "a.jsonl", jsonl([ROWS, *ROWS])))
+    assert (list(errors_of(source)), rows_of(source)[1:]) == ([0], ROWS)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_array_is_read_as_json_loads_reads_it_wherever_the_chunks_end(monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(json_values, "CHUNK_CHARS", rng.randint(1, 40))
+    values = [random_value(rng) for _ in range(20)] + [-1.5e-300, 10**40, float("-inf"), '"😀\\' * 30]
+    text = json.dumps(rng.sample(values, len(values)), indent=rng.choice([None, 0, 30])).encode()
+    assert [value for value, _ in json_values.json_values(io.BytesIO(text))] == json.loads(text)
+    with pytest.raises(ValueError, match="not valid JSON"):
+        list(json_values.json_values(io.BytesIO(text[: rng.randrange(1, len(text))])))
+
+
+def test_lines_that_end_in_a_carriage_return_are_refused_with_the_cause(tmp_path):
+    with pytest.raises(JobError, match="carriage return"):
+        opened(write(tmp_path / "a.jsonl", jsonl(ROWS).replace("\n", "\r")))

@@ -48,6 +48,7 @@ def test_links_are_followed_and_fingerprinted_by_their_targets(tmp_path):
     [
         ("d/missing", {}, "source.path: .*missing does not exist"),
         ("d/*.arrow", {}, "source.path: nothing matches"),
+        ("d/**.csv", {}, "must stand alone"),
         ("d", {}, r"source.format: found csv \(a.csv\) and parquet"),
         ("d/rows.dat", {}, "source.format: the name rows.dat tells no format"),
         ("d", {"format": "parqet"}, "Did you mean 'parquet'"),
@@ -112,3 +113,19 @@ def test_media_beside_a_table_are_not_rows(tmp_path):
     write(tmp_path / "images/a.jpg", "x")
     write(tmp_path / "llava.json", json.dumps([{"image": "images/a.jpg"}]))
     assert rows_of(opened(tmp_path)) == [{"image": "images/a.jpg"}]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {".omni_batch/plan.json": "{}", "summary.json": "{"},
+        {"state.json": '{"_data_files": [3]}'},
+        {"dataset_dict.json": '{"splits": 3}'},
+        {"README.md": "---\ndataset_info: [3]\n---\n"},
+    ],
+)
+def test_a_damaged_description_of_a_dataset_is_a_wrong_job(tmp_path, files):
+    for name, content in {"a.parquet": ONE_ROW, **files}.items():
+        write(tmp_path / name, content)
+    with pytest.raises(JobError, match=r"source\.path: cannot read"):
+        opened(tmp_path)

@@ -71,3 +71,12 @@ def test_only_the_wanted_row_groups_and_columns_are_fetched(tmp_path, monkeypatc
     monkeypatch.setattr(storage._RetryingFile, "_read_exactly", lambda f, n: sizes.append(n) or read(f, n))
     assert rows_of(source, range(20, 22), ["b"]) == [{"b": blob} for blob in blobs[20:22]]
     assert sum(sizes) < 390_000
+
+
+def test_rows_are_counted_by_row_group_where_the_footers_total_is_0(tmp_path):
+    content = parquet({"n": list(range(6))})
+    total = b"\x16\x0c\x19\x1c"  # in Thrift: num_rows is 6, and a list of one row group follows
+    assert content.count(total) == 1
+    path = write(tmp_path / "a.parquet", content.replace(total, b"\x16\x00\x19\x1c"))
+    assert pq.read_metadata(path).num_rows == 0
+    assert rows_of(opened(path)) == pq.read_table(path).to_pylist() == [{"n": n} for n in range(6)]

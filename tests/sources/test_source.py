@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import random
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from omni_batch.errors import JobError, RunError
-from omni_batch.sources import reader
+from omni_batch.sources import digests, reader
 from omni_batch.sources.formats import arrow, webdataset
 from omni_batch.sources.formats import json as json_format
 from omni_batch.sources.formats.parquet import ParquetReader
@@ -99,6 +100,21 @@ def test_a_limit_stops_the_scan_and_a_larger_one_takes_it_up(tmp_path):
     assert opened(tmp_path, limit=0).schema == trial.schema
 
 
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_a_file_edited_in_mid_job_gives_no_more_rows(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(reader, "BATCH_ROWS", 4)
+    old, new = ([{"__key__": str(n), "txt": text} for n in range(30)] for text in ("old", "new"))
+    path = write(tmp_path / f"a.{suffix}", WRITERS[suffix](old))
+    batches = opened(path).read(range(30))
+    assert next(batches).table.to_pylist() == old[:4]
+    os.utime(path, (1, 1))
+    assert next(batches).table.to_pylist() == old[4:8]
+    with path.open("r+b") as file:  # in place, and for most formats to the same size
+        file.write(write(tmp_path / "new", WRITERS[suffix](new)).read_bytes())
+    with pytest.raises(RunError, match="changed after the job was planned"):
+        next(batches)
+
+
 @pytest.mark.parametrize(
     ("now", "message"),
     [
@@ -107,11 +123,22 @@ def test_a_limit_stops_the_scan_and_a_larger_one_takes_it_up(tmp_path):
         ("{}\n", "changed after"),
     ],
 )
-def test_a_file_that_changed_after_planning_stops_the_run(tmp_path, now, message):
-    source = opened(write(tmp_path / "a.jsonl", '{"n":1}\n{"n":2}\n'))
-    write(tmp_path / "a.jsonl", now)
+def test_an_edit_that_keeps_the_files_time_is_noticed_by_its_size_or_rows(tmp_path, now, message):
+    path = write(tmp_path / "a.jsonl", '{"n":1}\n{"n":2}\n')
+    os.utime(path, (1, 1))
+    source = opened(path)
+    os.utime(write(path, now), (1, 1))
     with pytest.raises(RunError, match=message):
         rows_of(source)
+
+
+def test_past_the_budget_only_text_files_are_hashed(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "MAX_BYTES", 0)
+    for suffix, is_hashed in (("jsonl", True), ("parquet", False)):
+        path = write(tmp_path / f"a.{suffix}", WRITERS[suffix]([{"__key__": "1", "txt": "a"}]))
+        before = opened(path)
+        os.utime(path, (1, 1))
+        assert (opened(path, before.snapshot()).files == before.files) == is_hashed
 
 
 def test_files_share_one_schema(tmp_path):

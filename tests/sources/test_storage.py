@@ -80,5 +80,7 @@ def test_s3():
         assert opened("s3://sources/set/a.parquet", storage_options=options).files[0] == source.files[0]
         fs.pipe("sources/set/a.parquet", WRITERS["parquet"](ROWS[::-1]))
         assert opened("s3://sources/set", storage_options=options).files[0] != source.files[0]
+        with pytest.raises(RunError, match="changed after"):
+            rows_of(source)
     finally:
         moto.stop()

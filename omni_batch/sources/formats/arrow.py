@@ -43,13 +43,19 @@ class ArrowReader(FileReader):
         names = [scan.schema.names[index] for index in fields]
         position, first_batch = scan.mark_before(start)
         with self._open() as (stored, release):
-            for batch in _batches(_open_ipc(stored, fields), first_batch):
-                if position + batch.num_rows > start:
-                    for piece in _copies(batch.select(names).slice(max(0, start - position))):
-                        yield piece
-                        release()
-                position += batch.num_rows
-                release()
+            try:
+                for batch in _batches(_open_ipc(stored, fields), first_batch):
+                    if position + batch.num_rows > start:
+                        for piece in _copies(batch.select(names).slice(max(0, start - position))):
+                            yield piece
+                            start += piece.table.num_rows
+                            release()
+                    position += batch.num_rows
+                    release()
+            except MemoryError:
+                raise
+            except (pa.ArrowException, OSError) as error:  # in a column that the scan did not load
+                yield from unreadable(scan.num_rows - start, f"the file is corrupt from here on: {error}")
 
     def _marks(self, starts: list[int]) -> list[tuple[int, int]]:
         """The first rows of some of the batches, with the batches' numbers."""

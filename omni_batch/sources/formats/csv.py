@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from omni_batch.sources.reader import Batch, FileReader, Scan, blank, gather
+from omni_batch.sources.skipped import MAX_EXAMPLES, Skipped
 from omni_batch.sources.storage import suffix_of
 
 DELIMITERS = ",;\t|"
@@ -23,7 +24,8 @@ class CsvReader(FileReader):
     declares_types = False
 
     def scan(self, limit: int | None) -> Scan:
-        rows = self._rows()
+        empty_lines: list[int] = []
+        rows = self._rows(empty_lines)
         names = _names(next(rows, []))
         unnamed = [index for index, name in enumerate(names) if not name]
         num_rows, ragged, first_ragged = 0, 0, ""
@@ -40,10 +42,11 @@ class CsvReader(FileReader):
                 f"cells ({first_ragged}). Start with the header, and quote cells that hold the delimiter."
             )
         schema = pa.schema([(name, pa.string()) for name in names if name])
-        return Scan(num_rows, schema, is_whole=num_rows != limit)
+        examples = tuple(f"{self.name}, line {line} (empty)" for line in empty_lines[:MAX_EXAMPLES])
+        return Scan(num_rows, schema, is_whole=num_rows != limit, skipped=Skipped(len(empty_lines), examples))
 
     def read(self, scan: Scan, start: int, schema: pa.Schema) -> Iterator[Batch]:
-        rows = self._rows()
+        rows = self._rows([])
         names = _names(next(rows, []))
         wanted = {name: index for index, name in enumerate(names) if name in schema.names}
         for group in gather((cells, sum(map(len, cells))) for cells in islice(rows, start, None)):
@@ -58,14 +61,18 @@ class CsvReader(FileReader):
             }
             yield Batch(pa.table(columns) if columns else blank(len(group)), errors)
 
-    def _rows(self) -> Iterator[list[str]]:
-        """The header, then the rows that are not empty."""
+    def _rows(self, empty_lines: list[int]) -> Iterator[list[str]]:
+        """The header, then the rows. The lines of those whose cells are all empty go to `empty_lines`."""
         csv.field_size_limit(sys.maxsize)
         with self.file.stream() as stream, io.TextIOWrapper(stream, "utf-8-sig", newline="") as text:
             try:
                 dialect, lines = self._dialect(text)
                 reader = csv.reader(lines, strict=True, **dialect)
-                yield from (cells for cells in reader if "".join(cells).strip())
+                for cells in reader:
+                    if "".join(cells).strip():
+                        yield cells
+                    elif len(cells) > 1 or cells == [""]:  # not a blank line
+                        empty_lines.append(reader.line_num)
             except UnicodeDecodeError as error:
                 found = error.object[max(0, error.start - 20) : error.end + 20]
                 raise ValueError(f"it is not UTF-8 text, at {found!r}. Save it as UTF-8.") from None

@@ -1,17 +1,18 @@
 """JSON Lines, JSON arrays and OpenAI batch files."""
 
 import json
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import islice
-from lzma import LZMAError
-from typing import IO, Any
+from typing import Any
 
-import ijson
 import pyarrow as pa
 
+from omni_batch.errors import RunError
+from omni_batch.sources.formats.json_values import json_values
 from omni_batch.sources.reader import MARK_BYTES, Batch, FileReader, Scan, gather
-from omni_batch.sources.storage import suffix_of
+from omni_batch.sources.storage import is_utf8, suffix_of
 from omni_batch.sources.values import JSON, Record, infer_schema, to_batch
 
 OPENAI_COLUMNS = pa.schema(
@@ -32,8 +33,7 @@ class JsonReader(FileReader):
             num_rows += len(records)
         if isinstance(first, str) and not schema.names:
             raise ValueError(
-                f"no row is a JSON object in UTF-8 ({first}). JSON Lines has one object a line; a file that "
-                "holds one array must be named .json."
+                f"no row is a JSON object in UTF-8 ({first}). Give one object a line, or one array."
             )
         return Scan(num_rows, schema, marks, is_whole=num_rows != limit)
 
@@ -45,8 +45,10 @@ class JsonReader(FileReader):
     def holds_openai_requests(self) -> bool:
         try:
             head = [record for record, _ in islice(self._records(), 10) if isinstance(record, dict)]
-        except (OSError, EOFError, LZMAError):
-            return False  # it does not decompress, which the scan will report
+        except RunError:
+            raise
+        except Exception:  # it does not decompress or parse, which the scan will report
+            return False
         return any({"custom_id", "url", "body"} <= record.keys() for record in head)
 
     def _infer(self, records: list[Record], known: pa.Schema) -> pa.Schema:
@@ -59,10 +61,10 @@ class JsonReader(FileReader):
         with self.file.stream(offset) as stream:
             if offset == 0 and stream.peek(3).startswith(BOM_UTF8):
                 offset += len(stream.read(3))
-            # Only lines are ever marked. A `.json` file may hold them too, as `datasets` writes it.
-            layout = _layout(stream.peek(), self.name) if offset <= len(BOM_UTF8) else None
-            if layout is not None:
-                yield from islice(_values(stream, layout), skip, None)
+            if offset <= len(BOM_UTF8) and not _has_lines(stream.peek(), self.name):  # only lines are marked
+                yield from (
+                    (_as_record(value), size) for value, size in islice(json_values(stream), skip, None)
+                )
                 return
             row, marked = 0, offset
             for line in stream:
@@ -89,45 +91,29 @@ class OpenAIBatchReader(JsonReader):
         return infer_schema(others, known if known.names else OPENAI_COLUMNS)
 
 
-def _layout(head: bytes, name: str) -> str | None:
-    """Where ijson finds the rows of a file that starts so; None for one row a line."""
-    head = head.lstrip()
-    if suffix_of(name) in (".jsonl", ".ndjson") or not head:
-        return None
-    if head.startswith(b"["):
-        return "item"
-    first_line, line_end, _ = head.partition(b"\n")
-    return "" if line_end and not first_line.rstrip().endswith(b"}") else None
+def _has_lines(head: bytes, name: str) -> bool:
+    """Whether a file that starts so has one row a line. Either name is used for either layout."""
+    first_line, line_end, rest = head.lstrip().partition(b"\n")
+    first_line = first_line.rstrip()
+    if suffix_of(name) in (".jsonl", ".ndjson"):  # here a malformed first line is only a bad row
+        is_one_of_many = first_line.endswith(b"]") and bool(rest.strip())
+        is_array = bool(re.match(rb"\s*\[\s*[{\]]", head)) and not is_one_of_many
+        return not is_array and not (first_line == b"{" and rest.lstrip().startswith(b'"'))
+    return not first_line.startswith(b"[") and (not line_end or first_line.endswith(b"}"))
 
 
 def _parse(line: bytes) -> Record:
     try:
         return _as_record(json.loads(line.removeprefix(BOM_UTF8).decode()))
     except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and b"}\r{" in line:
+            return "the lines end in a carriage return alone; save the file with LF or CRLF"
         return f"the line is not valid JSON: {error.msg}, character {error.pos + 1}"
     except (ValueError, RecursionError) as error:
         return f"the line is not valid JSON: {error}"
 
 
 def _as_record(value: Any) -> Record:
-    return value if isinstance(value, dict) else f"expected a JSON object, found {json.dumps(value)[:40]}"
-
-
-def _values(stream: IO[bytes], prefix: str) -> Iterator[tuple[Record, int]]:
-    counted = _Counted(stream)
-    for value in ijson.items(counted, prefix, use_float=True, multiple_values=not prefix):
-        size, counted.num_bytes = counted.num_bytes, 0
-        yield _as_record(value), size
-
-
-class _Counted:
-    """Counts what ijson reads, as it does not tell the size of a value."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self.num_bytes = 0
-
-    def read(self, size: int) -> bytes:
-        data = self._stream.read(size)
-        self.num_bytes += len(data)
-        return data
+    if not isinstance(value, dict):
+        return f"expected a JSON object, found {json.dumps(value)[:40]}"
+    return value if is_utf8("".join(value)) else f"a key is not valid Unicode: {ascii(list(value))[:200]}"

@@ -16,7 +16,9 @@ class ParquetReader(FileReader):
     def scan(self, limit: int | None) -> Scan:
         with self.file.open() as stored:
             parquet = pq.ParquetFile(stored, pre_buffer=False)
-            return Scan(parquet.metadata.num_rows, parquet.schema_arrow)
+            # Some writers leave the footer's own total at 0.
+            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            return Scan(sum(group.num_rows for group in groups), parquet.schema_arrow)
 
     def read(self, scan: Scan, start: int, schema: pa.Schema) -> Iterator[Batch]:
         columns = [name for name in schema.names if name in scan.schema.names]

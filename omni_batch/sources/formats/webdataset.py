@@ -15,6 +15,8 @@ from omni_batch.sources.cells import MEDIA, TENSOR, media_feature, modality_of
 from omni_batch.sources.payloads import encode_tensor
 from omni_batch.sources.reader import MARK_BYTES, Batch, FileReader, Scan, gather
 from omni_batch.sources.schemas import with_features
+from omni_batch.sources.skipped import Skipped
+from omni_batch.sources.storage import escaped
 from omni_batch.sources.values import JSON, Record, to_batch
 
 KEY = "__key__"
@@ -34,7 +36,8 @@ class WebDatasetReader(FileReader):
         columns: dict[str, None] = {}
         marks: list[tuple[int, int]] = []
         num_rows, marked = 0, 0
-        for members in islice(self._samples(0, []), limit):
+        skipped: list[str] = []
+        for members in islice(self._samples(0, [], skipped), limit):
             offset = members[0][2].offset
             if self.file.codec is None and offset - marked >= MARK_BYTES:
                 marks.append((num_rows, offset))
@@ -43,19 +46,23 @@ class WebDatasetReader(FileReader):
             num_rows += 1
         schema = pa.schema({KEY: pa.string()} | {column: _type_of(column) for column in columns})
         features = {name: media_feature(kind) for name in columns if (kind := modality_of(f"_.{name}"))}
-        return Scan(num_rows, with_features(schema, features), marks, is_whole=num_rows != limit)
+        return Scan(
+            num_rows, with_features(schema, features), marks, num_rows != limit, Skipped.files(skipped)
+        )
 
     def read(self, scan: Scan, start: int, schema: pa.Schema) -> Iterator[Batch]:
         row, offset = scan.mark_before(start)
-        samples = islice(self._samples(offset, schema.names), start - row, None)
+        samples = islice(self._samples(offset, schema.names, []), start - row, None)
         sized = ((members, sum(len(content or b"") for *_, content in members)) for members in samples)
         for group in gather(sized):
             yield to_batch([_record(members) for members in group], schema)
 
-    def _samples(self, offset: int, wanted: list[str]) -> Iterator[list[Member]]:
-        return (list(members) for _, members in groupby(self._members(offset, wanted), lambda m: m[0]))
+    def _samples(self, offset: int, wanted: list[str], skipped: list[str]) -> Iterator[list[Member]]:
+        """The names of members that belong to no row are added to `skipped`."""
+        by_key = groupby(self._members(offset, wanted, skipped), lambda member: member[0])
+        return (list(members) for _, members in by_key)
 
-    def _members(self, offset: int, wanted: list[str]) -> Iterator[Member]:
+    def _members(self, offset: int, wanted: list[str], skipped: list[str]) -> Iterator[Member]:
         with (
             self.file.stream(offset) as stream,
             tarfile.open(
@@ -66,9 +73,13 @@ class WebDatasetReader(FileReader):
             while header := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
                 end = tar.offset
+                header.name = escaped(header.name)
                 folder, name = posixpath.split(header.name.removeprefix("./"))
                 stem, _, column = name.partition(".")
-                if header.isdir() or not stem or not column:
+                if header.isdir():
+                    continue
+                if not stem or not column:
+                    skipped.append(f"{self.name}/{header.name}")
                     continue
                 column = column.lower()
                 member = tar.extractfile(header) if column in wanted and header.isfile() else None
@@ -101,7 +112,7 @@ def _record(members: list[Member]) -> Record:
             return f"{header.name} is a link, not a file; pack the archive with tar -h --hard-dereference"
         try:
             record[column] = None if content is None else _cell(content, header.name, _type_of(column))
-        except (ValueError, EOFError, RecursionError) as error:
+        except Exception as error:  # a damaged NumPy header alone raises half a dozen kinds
             return f"cannot read {header.name}: {error}"
     return record
 
