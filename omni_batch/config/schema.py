@@ -50,6 +50,8 @@ class SourceConfig(Section):
     """Folder that relative media paths start from; by default the source's."""
     allowed_hosts: Names = []
     """Hosts that media may be fetched from although their address is not public."""
+    use_proxy: bool = False
+    """Fetch media URLs through `https_proxy` and `http_proxy`. The address check then trusts the proxy."""
     storage_options: dict[str, Any] = Field(default={}, exclude=True, repr=False)
     """Options for the source's fsspec file system. Never recorded."""
 
@@ -143,7 +145,7 @@ class RunConfig(Section):
     max_restarts: NonNegativeInt = 8
     """Restarts of a dead or hung worker, with no row succeeding in between, before the job fails."""
     stall_timeout_s: PositiveFloat = 600
-    """Time without an engine step, or spent rendering one batch of rows, that counts as a hang."""
+    """Time that counts as a hang: between engine steps, to render a batch, or for one row's function."""
     startup_timeout_s: PositiveFloat = 3600
     """Time for the engine to download, load and compile the model."""
 

@@ -1,7 +1,9 @@
 """A cell's value to `Media`, undecoded."""
 
+import ast
 import base64
 import json
+import re
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -13,12 +15,20 @@ from omni_batch.records import Media, Modality, Tensor
 # Where a struct keeps its item, in order of preference: `datasets` cells have both bytes and a path.
 _ITEM_KEYS = ("bytes", "array", "frames", "path", "url")
 _RATE_KEYS = ("sampling_rate", "sample_rate", "fps")
+# The starts, in base64, of JPEG, PNG, GIF, RIFF (WebP, WAV), TIFF, BMP, FLAC, Ogg, MP3, Matroska and MP4.
+_BASE64_START = re.compile(
+    r"/9j/|iVBORw0K|R0lGOD|UklGR|SUkqA|TU0AK|Qk.{6}AAAA|ZkxhQ|T2dnU|SUQz|GkXfo|AAAA.{2}Z0eXB"
+)
+_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]{48,}={0,2}\s*")
+_MAX_PATH_CHARS = 4096
 
 
 def media_in(value: Any, modality: Modality) -> list[Media | None]:
     """The items of a cell. A null stays as None, so that the items after it keep their numbers."""
     if isinstance(value, str) and value.startswith('["') and value.endswith('"]'):
         value = json.loads(value)  # a list of paths in a CSV cell
+    elif isinstance(value, str) and value.startswith("['") and value.endswith("']"):
+        value = ast.literal_eval(value)  # the same, as pandas writes it
     # Tensors in a list are separate items even if their shapes agree, unless they are a video's frames.
     if isinstance(value, list) and (modality == "video" or not any(isinstance(v, Tensor) for v in value)):
         value = tensors.pack(value)
@@ -59,6 +69,8 @@ def one_item(value: Any, modality: Modality) -> Media | None:
         return with_content(Media(modality), value)
     if isinstance(value, str) and value[:5].lower() == "data:":
         return with_content(Media(modality), _data_url(value, modality))
+    if isinstance(value, str) and is_bare_base64(value):
+        return with_content(Media(modality), _from_base64(value, modality))
     if isinstance(value, str):
         return Media(modality, location=value)
     if not isinstance(value, Tensor):
@@ -67,6 +79,11 @@ def one_item(value: Any, modality: Modality) -> Media | None:
     if rate is not None and not (isinstance(rate, int | float) and 0 < rate < 1e7):
         raise RowError("read", f"the {modality} has the rate {rate!r}; expected a positive number.")
     return with_content(Media(modality, rate=None if rate is None else float(rate)), value)
+
+
+def is_bare_base64(text: str) -> bool:
+    """Whether the text is a file in base64. A path is shorter, or starts otherwise, or has a dot in it."""
+    return bool((len(text) > _MAX_PATH_CHARS or _BASE64_START.match(text)) and _BASE64.fullmatch(text))
 
 
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -96,7 +113,11 @@ def _data_url(url: str, modality: Modality) -> bytes:
     if modality == "video" and header.startswith(("data:image/png", "data:image/jpeg", "data:video/jpeg")):
         raise RowError("read", "a video is given as still images; give a video file or an array of frames.")
     data = unquote_to_bytes(payload)
+    return _from_base64(data, modality) if header.endswith(";base64") else data
+
+
+def _from_base64(text: str | bytes, modality: Modality) -> bytes:
     try:
-        return base64.b64decode(data) if header.endswith(";base64") else data
+        return base64.b64decode(text)
     except ValueError as error:
-        raise RowError("read", f"the {modality}'s data URL is not base64: {error}.") from None
+        raise RowError("read", f"the {modality}'s data is not base64: {error}.") from None

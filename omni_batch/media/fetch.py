@@ -5,7 +5,10 @@ import os
 import posixpath
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -21,7 +24,8 @@ from omni_batch.records import Media
 # Stores whose URLs name no host. Any other scheme would be a way round the address check.
 _STORES = ("s3", "gs", "gcs", "hf")
 _BAD_KEY = ("(InvalidRange)", "(KeyTooLongError)")  # S3 refuses any range of an empty file
-_BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
+_BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP, errno.EPERM)
+_FOLDERS_TRIED, _FILES_TRIED = 32, 12  # before a store that refuses them all is taken to be down
 
 
 class Fetcher:
@@ -34,6 +38,7 @@ class Fetcher:
         allowed_hosts: Sequence[str],
         limits: Limits,
         storage_options: dict[str, Any],
+        use_proxy: bool = False,
     ) -> None:
         root = root and root.removeprefix("file://")
         self._root_url = root.rstrip("/") + "/" if root and "://" in root else None
@@ -45,7 +50,8 @@ class Fetcher:
             server = urlsplit(root)
             port = server.port or (443 if server.scheme == "https" else 80)
             allowed_hosts = [*allowed_hosts, f"{server.hostname}:{port}"]
-        self._downloader = web.Downloader(allowed_hosts, limits)
+        self._downloader = web.Downloader(allowed_hosts, limits, use_proxy)
+        self._last_read: str | None = None  # in the root's storage, to tell one bad file from an outage
         self._uuids = UuidLedger()
 
     def fetch(self, media: Media) -> Media:
@@ -66,7 +72,7 @@ class Fetcher:
         if scheme in ("http", "https"):
             return self._downloader.get(location.strip())
         if scheme == "file":
-            return self._read_file(unquote(rest))
+            return self._read_file(unquote(rest, errors="surrogateescape"))
         if not scheme:
             return self._read_file(location)
         if scheme not in _STORES:
@@ -107,16 +113,28 @@ class Fetcher:
             raise _outside_root(location)
         if root.startswith(("http://", "https://")):  # not by fsspec, which follows any redirect
             url = location if location.startswith(root) else root + quote(relative, errors="replace")
-            try:
-                return self._downloader.get(url, self._storage_options.get("headers"))
-            except web.Unreachable as error:
-                raise RunError(error.message) from None
+            return self._download_under_root(url)
         store, folder = fsspec.url_to_fs(root, **self._storage_options)
         path = posixpath.normpath(posixpath.join(folder, relative))
         return self._read_object(store, path, root + relative, is_own=True)
 
+    def _download_under_root(self, url: str) -> bytes:
+        get = partial(self._downloader.get, headers=self._storage_options.get("headers"))
+        try:
+            content = get(url)
+        except (web.Unreachable, web.Denied) as error:
+            if self._last_read is None and isinstance(error, web.Denied):
+                raise
+            if not _reads_any(get, [self._last_read] if self._last_read else []):
+                raise RunError(error.message) from None
+            content = get(url)  # an outage may have just ended
+        self._last_read = url
+        return content
+
     def _read_object(self, store: fsspec.AbstractFileSystem, path: str, url: str, is_own: bool) -> bytes:
         for delay in (*web.RETRY_DELAYS_S, None):
+            # Asked before the last attempt too, so that the end of an outage is not taken for a bad file.
+            was_up = delay is None and is_own and self._is_up(store, path)
             try:
                 content = store.cat_file(path, start=0, end=self._max_bytes + 1)
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
@@ -128,16 +146,42 @@ class Fetcher:
                     f"cannot read {printable(url)}: {type(error).__name__}."  # its text may hold a token
                 )
             else:
+                self._last_read = path if is_own else self._last_read
                 self._check_size(len(content), url)
                 return content
             if delay is not None:
                 time.sleep(delay)
-        raise RunError(message) if is_own else RowError("read", message)
+        is_outage = is_own and not (was_up and self._is_up(store, path))
+        raise RunError(message) if is_outage else RowError("read", message)
+
+    def _is_up(self, store: fsspec.AbstractFileSystem, refused: str) -> bool:
+        """Whether the root's storage gives out any other file."""
+
+        def read(path: str) -> None:
+            store.cat_file(path, start=0, end=1)
+            self._last_read = path
+
+        assert self._root_url is not None
+        folders = islice(store.walk(self._root_url), _FOLDERS_TRIED)
+        listed = (
+            f"{folder}/{name}" for folder, _, names in folders for name in names[:: len(names) // 4 + 1]
+        )
+        others = chain([self._last_read] if self._last_read else [], listed)
+        return _reads_any(read, islice((path for path in others if path != refused), _FILES_TRIED))
 
     def _check_size(self, size: int, location: str) -> None:
         if size > self._max_bytes:
             limit = f"limits.max_media_bytes ({self._max_bytes})"
             raise RowError("read", f"{printable(location)} is larger than {limit}.")
+
+
+def _reads_any(read: Callable[[str], object], names: Iterable[str]) -> bool:
+    with suppress(Exception):  # from listing the names
+        for name in names:
+            with suppress(Exception):
+                read(name)
+                return True
+    return False
 
 
 def _outside_root(location: str) -> RowError:

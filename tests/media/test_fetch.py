@@ -11,7 +11,7 @@ from blake3 import blake3
 from fsspec.implementations.memory import MemoryFileSystem
 
 from omni_batch.config.schema import Limits
-from omni_batch.errors import RowError, RunError
+from omni_batch.errors import JobError, RowError, RunError
 from omni_batch.media import web
 from omni_batch.media.fetch import Fetcher
 from omni_batch.media.identity import UuidLedger, with_content
@@ -194,10 +194,19 @@ def test_a_dead_server_is_a_row_error(serve):
         assert "3 attempts: Connection refused" in refusal(fetcher(hosts=[host]), f"http://{host}/a")
 
 
-@pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\n\r\n"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"X-Slow: ",
+        b"\r\n",
+        b"Transfer-Encoding: chunked\r\n\r\n1;",
+        b"Transfer-Encoding: chunked\r\n\r\n0\r\n",
+    ],
+    ids=["header", "body", "chunk size", "trailer"],
+)
 def test_a_trickle_runs_out_of_time(serve, start):
     def trickle(handler):
-        handler.wfile.write(start)
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\n" + start)
         while True:
             handler.wfile.write(b"x")
             time.sleep(0.01)
@@ -259,3 +268,89 @@ def test_the_ledger_forgets_the_least_recently_seen_uuid():
     with pytest.raises(RowError):
         ledger.check(with_content(Media("image", uuid="a"), b"2"))
     ledger.check(with_content(Media("image", uuid="b"), b"2"))
+
+
+def s3_fetcher(server):
+    options = {"endpoint_url": server.url, "key": "loopback-key", "secret": "loopback-secret"}
+    return fetcher("s3://bucket/data", remote=True, options=options)
+
+
+def denied(handler):
+    handler.reply(403, b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>")
+
+
+def test_one_refused_key_is_a_row_error_and_a_store_that_refuses_all_is_an_outage(serve):
+    keys = "".join(f"<Contents><Key>data/{name}</Key><Size>2</Size></Contents>" for name in "ab")
+    listing = f"<ListBucketResult>{keys}</ListBucketResult>".encode()
+    server = serve({"/bucket": listing, "/bucket/data/a": denied, "/bucket/data/b": b"ok"})
+    remote = s3_fetcher(server)
+    assert "PermissionError" in refusal(remote, "a")  # also as the job's first row
+    assert read(remote, "b") == b"ok"
+    server.routes["/bucket"] = denied
+    assert "PermissionError" in refusal(remote, "a")
+    server.routes["/bucket/data/b"] = denied
+    for each in (remote, s3_fetcher(server)):
+        with pytest.raises(RunError, match="PermissionError"):
+            read(each, "a")
+
+
+@pytest.mark.parametrize("status", [403, 500])
+def test_a_root_on_the_web_is_down_only_if_what_it_gave_before_fails_too(serve, status):
+    server = serve({"/good": b"ok", "/bad": lambda handler: handler.reply(status)})
+    remote = fetcher(server.url, remote=True)
+    assert read(remote, "good") == b"ok"
+    assert str(status) in refusal(remote, "bad")
+    server.routes["/good"] = server.routes["/bad"]
+    with pytest.raises(RunError, match=str(status)):
+        read(remote, "bad")
+
+
+@pytest.fixture
+def proxy(serve, monkeypatch):
+    """The environment's proxy, on a machine that resolves only loopback."""
+    resolve = socket.getaddrinfo
+
+    def resolve_loopback(host, *args, **kwargs):
+        if host != "127.0.0.1":
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    server = serve({"http://photos.test/a": b"proxied"})
+    for scheme in ("http", "https"):
+        monkeypatch.setenv(f"{scheme}_proxy", f"http://me:secret@{server.host}")
+    return server
+
+
+def test_a_proxy_is_used_only_on_request_and_private_addresses_stay_refused(proxy, serve, monkeypatch):
+    private = serve({"/a": b"private"})
+    assert "not known" in refusal(fetcher(), "http://photos.test/a")
+    assert proxy.connections == 0
+    proxied = Fetcher(None, False, [], Limits(), {}, use_proxy=True)
+    assert read(proxied, "http://photos.test/a") == b"proxied"
+    assert proxy.seen[0].headers["Proxy-Authorization"] == f"Basic {base64.b64encode(b'me:secret').decode()}"
+    assert proxy.seen[0].headers["Host"] == "photos.test"
+    proxy.routes["http://photos.test/away"] = lambda handler: handler.reply(302, Location=f"{private.url}/a")
+    assert "not a public address" in refusal(proxied, "http://photos.test/away")
+    assert (len(proxy.seen), private.connections) == (2, 0)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert read(Fetcher(None, False, [private.host], Limits(), {}, True), f"{private.url}/a") == b"private"
+    assert len(proxy.seen) == 2
+
+
+def test_https_asks_the_proxy_for_a_tunnel(proxy, monkeypatch):
+    monkeypatch.setattr(
+        proxy.RequestHandlerClass, "do_CONNECT", proxy.RequestHandlerClass.do_GET, raising=False
+    )
+    message = refusal(Fetcher(None, False, [], Limits(), {}, use_proxy=True), "https://photos.test/a")
+    assert (proxy.seen[0].command, proxy.seen[0].path) == ("CONNECT", "photos.test:443")
+    assert "404" in message and "secret" not in message
+
+
+def test_asking_for_a_proxy_that_is_not_set_is_a_wrong_job(proxy, monkeypatch):
+    monkeypatch.delenv("http_proxy")
+    monkeypatch.delenv("https_proxy")
+    with pytest.raises(JobError, match=r"source\.use_proxy"):
+        Fetcher(None, False, [], Limits(), {}, use_proxy=True)
