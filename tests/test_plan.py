@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import huggingface_hub.constants
@@ -12,6 +14,7 @@ from safetensors.numpy import save_file
 
 from omni_batch.errors import JobError
 from omni_batch.plan import adapter_folder, make_plan, models, result_identity
+from omni_batch.plan.identity import changes
 from omni_batch.sinks.lease import lease
 from omni_batch.sinks.summary import record_run
 from tests.sinks.jobs import expected, make_job, output, planned, shards, work
@@ -251,3 +254,33 @@ def test_media_count_towards_a_parts_size_only_if_kept(tmp_path, limit):
     kept = planned(tmp_path, source={"limit": limit}, output={"part_rows": None, "keep": "all"})
     dropped = planned(tmp_path, source={"limit": limit}, output={"part_rows": None})
     assert 200 < kept.part_rows <= 256 and dropped.part_rows > 10_000
+
+
+def test_a_source_that_was_touched_or_copied_resumes_and_an_edited_one_does_not(tmp_path):
+    make_job(tmp_path)
+    write = partial(pq.write_table, compression="none", write_statistics=False)
+    write(pa.table({"id": range(24)}), tmp_path / "in.parquet")
+    first = planned(tmp_path)
+    work(first, range(5))
+    os.utime(tmp_path / "in.parquet", (1, 1))
+    assert planned(tmp_path).digest == first.digest
+    (tmp_path / "elsewhere").mkdir()
+    copy = shutil.copy(tmp_path / "in.parquet", tmp_path / "elsewhere")
+    assert work(planned(tmp_path, source={"path": copy})) == list(range(5, 24))
+    write(pa.table({"id": range(1, 25)}), copy)
+    assert os.path.getsize(copy) == os.path.getsize(tmp_path / "in.parquet")
+    with pytest.raises(JobError, match=r"source file in\.parquet"):
+        planned(tmp_path, source={"path": copy})
+
+
+def test_a_plan_from_before_dependencies_were_recorded_resumes():
+    before = {"prompt.function.source": ["a", "a"]}
+    after = before | {"prompt.function.dependencies": ["b", "b"]}
+    assert changes(before, after) == []
+    assert changes(after, after | {"prompt.function.dependencies": ["c", "c"]})
+
+
+@pytest.mark.parametrize("change", [{"prompt": {"user": "caf\udce9"}}, {"sampling": {"stop": b"\xff"}}])
+def test_a_setting_that_is_not_utf8_is_a_wrong_job(tmp_path, change):
+    with pytest.raises(JobError, match=r"(?i)utf-8"):
+        planned(tmp_path, **change)

@@ -93,7 +93,14 @@ def _compose(file: Path | None, arguments: Sequence[str]) -> dict[str, Any]:
             f"cannot parse the override {error.override.lstrip('+')!r}. Write key=value, and quote text "
             "for both the shell and Hydra: \"prompt.user='{{ question }}'\"."
         ) from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeError) as error:
+    except (
+        HydraException,
+        OmegaConfBaseException,
+        yaml.YAMLError,
+        OSError,
+        ValueError,
+        RecursionError,
+    ) as error:
         cause = str(error.__cause__ or error).split("\nConfig search path")[0]
         raise JobError(f"job {file or ''}: {cause.strip()}") from None
     finally:

@@ -16,6 +16,7 @@ from blake3 import blake3
 
 from omni_batch.config.function import FunctionConfig
 from omni_batch.errors import JobError
+from omni_batch.functions.dependencies import definitions
 
 
 def load(config: FunctionConfig, key: str) -> Callable[..., Any]:
@@ -28,7 +29,7 @@ def load(config: FunctionConfig, key: str) -> Callable[..., Any]:
         importlib.invalidate_caches()
     try:
         function: Any = reduce(getattr, name.split("."), importlib.import_module(module))
-    except Exception as error:  # importing runs the user's code
+    except (Exception, SystemExit) as error:  # importing runs the user's code
         cause = f"{type(error).__name__}: {error}"
         raise JobError(f"{key}: cannot import {config.call} from {os.getcwd()}: {cause}") from None
     if not callable(function):
@@ -40,9 +41,23 @@ def describe(config: FunctionConfig | None, key: str) -> dict[str, Any] | None:
     """What a resume compares."""
     if config is None:
         return None
-    source = "\n".join(_sources(load(config, key), set())).encode(errors="backslashreplace")
+    function = load(config, key)
     columns = [f"{field.name}: {field.type}" for field in config.fields]
-    return {"source": blake3(source).hexdigest(8), "columns": columns, "reads": config.reads}
+    source, dependencies = _digest(_sources(function, set())), _digest(_dependencies(function))
+    return {"source": source, "dependencies": dependencies, "columns": columns, "reads": config.reads}
+
+
+def _digest(texts: Iterator[str]) -> str:
+    return blake3("\n".join(texts).encode(errors="backslashreplace")).hexdigest(8)
+
+
+def _dependencies(value: Any) -> Iterator[str]:
+    while isinstance(value, partial | MethodType):
+        value = value.func if isinstance(value, partial) else value.__func__
+    value = inspect.unwrap(value)
+    if isinstance(value, FunctionType):
+        return definitions(value.__module__, _global_names(value.__code__))
+    return definitions(type(value).__module__, [type(value).__name__])
 
 
 def _sources(value: Any, seen: set[int]) -> Iterator[str]:

@@ -14,6 +14,8 @@ from omni_batch.errors import JobError
 from omni_batch.functions import describe
 from omni_batch.plan.models import model_identity
 from omni_batch.secrets import redact_urls, redactor
+from omni_batch.sources.storage import is_utf8
+from omni_batch.text import visible
 
 if TYPE_CHECKING:
     from omni_batch.sources import Source
@@ -34,6 +36,8 @@ SPEED_ONLY = """
     disable_log_stats log_* logging_config profiler_config otlp_traces_endpoint shutdown_timeout
 """.split()  # noqa: SIM905
 
+# The first plans of format 1 do not record these.
+_NOT_IN_EVERY_PLAN = (".function.dependencies",)
 _SHOWN_CHARS = 120
 _CHANGES_SHOWN = 12
 
@@ -63,7 +67,10 @@ def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
         ),
         "output": {"include": sorted(job.output.include)},
     }
-    return dict(to_jsonable_python(identity, fallback=_stable_name))
+    try:
+        return dict(to_jsonable_python(identity, fallback=_stable_name))
+    except ValueError as error:
+        raise JobError(f"engine, sampling: a value cannot be recorded: {error}.") from None
 
 
 def settings(job: Job, source: "Source") -> Settings:
@@ -85,6 +92,8 @@ def settings(job: Job, source: "Source") -> Settings:
         )
         flat[key] = f"{flat[key]}; {fingerprint}" if key in flat else fingerprint
     flat["order of the source files"] = _digest([redact_urls(file.name) for file in source.files])
+    if broken := [key for key, value in flat.items() if not is_utf8(key + _text(value))]:
+        raise JobError(f"{visible(broken[0])}: the text is not UTF-8.")
     hide = redactor(job)
     return {key: [_digest(value), _shown(hide(_text(value)))] for key, value in flat.items()}
 
@@ -93,7 +102,11 @@ def changes(before: Settings, after: Settings) -> list[str]:
     """A line for each difference."""
     unset = ["", "absent"]
     pairs = {key: (before.get(key, unset), after.get(key, unset)) for key in {**before, **after}}
-    changed = {key: (old[1], new[1]) for key, (old, new) in pairs.items() if old[0] != new[0]}
+    changed = {
+        key: (old[1], new[1])
+        for key, (old, new) in pairs.items()
+        if old[0] != new[0] and (key in before or not key.endswith(_NOT_IN_EVERY_PLAN))
+    }
     if any(key.startswith("source file ") for key in changed):
         changed.pop("order of the source files", None)
     lines = [

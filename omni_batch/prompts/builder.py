@@ -1,6 +1,7 @@
 """A job's `prompt` section, checked against the source's columns and applied to its rows."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,12 +11,13 @@ from omni_batch.config.prompt import PromptConfig
 from omni_batch.config.schema import Limits
 from omni_batch.errors import JobError, RowError
 from omni_batch.functions import RowFunction
+from omni_batch.functions.guard import each_row
 from omni_batch.media import cells, tensors
 from omni_batch.media.identity import UuidLedger
 from omni_batch.prompts.conversations import before_last_answer, earlier_answers, read_conversation
 from omni_batch.prompts.placement import Items, place_media
 from omni_batch.prompts.requests import ARRAY_KEYS, Fields, read_request, read_token_ids
-from omni_batch.prompts.templates import Template, read_template, require_column
+from omni_batch.prompts.templates import Template, read_template, refuse_single_braces, require_column
 from omni_batch.prompts.values import Column, Row, expect, parse_json, without_nulls
 from omni_batch.records import Media, Modality, Prompt, Tensor
 
@@ -39,13 +41,19 @@ _PER_ROW_TYPES = {
 
 
 class PromptBuilder:
-    def __init__(self, config: PromptConfig, schema: pa.Schema, limits: Limits) -> None:
+    def __init__(
+        self, config: PromptConfig, schema: pa.Schema, limits: Limits, timeout_s: float = math.inf
+    ) -> None:
+        """`timeout_s` is the time that a template or the function may take over one row."""
         self.columns: list[str] = []
+        self._timeout_s = timeout_s
+        self._templates: list[Template] = []
         self._config, self._schema, self._limits = config, shaped_schema(config, schema), limits
         self._uuids = UuidLedger()
         self._form = self._reader_of_form()
         self._system = self._template("system")
         self._text_pair = self._template("text_pair")
+        refuse_single_braces(self._templates, self._schema.names)
         self._media = [
             (modality, self._media_column(key, name, modality))
             for key, modality in _MEDIA_KEYS.items()
@@ -63,7 +71,9 @@ class PromptBuilder:
         self._used = [self._schema.field(name) for name in self.columns]
         self._function = None
         if config.function:
-            self._function = RowFunction(config.function, "prompt.function", schema, may_replace=True)
+            self._function = RowFunction(
+                config.function, "prompt.function", schema, may_replace=True, timeout_s=timeout_s
+            )
             self.columns = [name for name in schema.names if name in {*self.columns, *self._function.reads}]
 
     def build(self, table: pa.Table) -> list[Prompt | RowError]:
@@ -84,20 +94,15 @@ class PromptBuilder:
         """From what `shape` returns."""
         columns = dict(zip(table.column_names, table.columns, strict=True))
         may_be_too_large = table.nbytes > self._limits.max_row_bytes
-        prompts: list[Prompt | RowError] = []
-        for index in range(table.num_rows):
+
+        def prompt(index: int) -> Prompt | RowError:
             if index in refused:
-                prompts.append(refused[index])
-                continue
-            try:
-                if may_be_too_large:
-                    self._check_size("the row", table.slice(index, 1).nbytes, "max_row_bytes")
-                prompts.append(self._prompt((columns, index)))
-            except RowError as error:
-                # A new error has no traceback to hold the table. JSON can spell text that UTF-8 cannot.
-                message = error.message[:2000].encode(errors="backslashreplace").decode()
-                prompts.append(RowError(error.stage, message))
-        return prompts
+                return refused[index]
+            if may_be_too_large:
+                self._check_size("the row", table.slice(index, 1).nbytes, "max_row_bytes")
+            return self._prompt((columns, index))
+
+        return each_row(prompt, range(table.num_rows), self._timeout_s, "template", "the row's prompt")
 
     def _prompt(self, row: Row) -> Prompt:
         fields = self._form(row)
@@ -121,7 +126,21 @@ class PromptBuilder:
         if self._config.chat_template_kwargs:
             own = fields.get("chat_template_kwargs") or {}
             fields["chat_template_kwargs"] = self._config.chat_template_kwargs | own
+        if "messages" not in fields:
+            self._refuse_chat_fields(fields, row)
         return Prompt(**fields)
+
+    def _refuse_chat_fields(self, fields: Fields, row: Row) -> None:
+        """Only a chat template can show these to the model."""
+        documents = (fields.get("chat_template_kwargs") or {}).get("documents")
+        system = self._system and self._system(row)
+        for what, value in (
+            ("tools", fields.get("tools")),
+            ("documents", documents),
+            ("a system turn", system),
+        ):
+            if value:
+                raise RowError("read", f"a raw prompt has no place for {what}; give the row `messages`.")
 
     def _finish_chat(self, fields: Fields, items: Items, row: Row) -> None:
         messages = fields["messages"]
@@ -191,9 +210,12 @@ class PromptBuilder:
         if (path := getattr(self._config, f"{key}_file", None)) is not None:
             key += "_file"
             source = read_template(path, f"prompt.{key}")
+            if key == "user_file" and not source.strip():
+                raise JobError(f"prompt.user_file: {path} is empty.")
         if source is None:
             return None
-        template = Template(source, f"prompt.{key}", self._schema)
+        template = Template(source, f"prompt.{key}", self._schema, self._limits.max_row_bytes)
+        self._templates.append(template)
         self.columns += [column.name for column in template.columns if column.name not in self.columns]
         return template
 

@@ -5,12 +5,13 @@ A message's content is text, or a list of parts: text, `Media`, or a `Slot` for 
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from omni_batch.errors import RowError
 from omni_batch.media import cells
-from omni_batch.prompts.placement import Message, Part, Slot
+from omni_batch.prompts.parts import read_content
+from omni_batch.prompts.placement import Message, Part
 from omni_batch.prompts.values import expect, parse_json, without_nulls
 from omni_batch.records import Modality
 
@@ -25,21 +26,14 @@ _ROLES = {
 }
 # Other keys, such as a turn's training weight, mean nothing to a chat template.
 _MESSAGE_KEYS = {"name": str, "tool_call_id": str, "reasoning": str, "reasoning_content": str}
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_MEDIA_PARTS: dict[str, Modality] = {
-    "image": "image",
-    "image_url": "image",
-    "input_image": "image",
-    "image_pil": "image",
-    "image_embeds": "image",
-    "audio": "audio",
-    "audio_url": "audio",
-    "input_audio": "audio",
-    "audio_embeds": "audio",
-    "video": "video",
-    "video_url": "video",
-    "video_embeds": "video",
+# Media beside a turn's content, as Ollama's messages have them.
+_MEDIA_KEYS: dict[str, Modality] = {
+    **dict.fromkeys(("image", "images", "image_url"), "image"),
+    **dict.fromkeys(("audio", "audios"), "audio"),
+    **dict.fromkeys(("video", "videos"), "video"),
 }
+_TOOL_KEYS = ("tools", "functions")
+_PAIR_ROLES = ("system", "user", "assistant")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +48,9 @@ def read_conversation(value: Any) -> list[Message]:
     """Every turn, the last answer included."""
     turns = turns_of(value)
     layout = layout_of(turns)
+    for turn in turns[:-1] if layout.key == "user" else ():
+        if "assistant" not in turn and (others := sorted(turn.keys() - {*_PAIR_ROLES, *_MEDIA_KEYS})):
+            raise RowError("read", f"a turn has `user` and {others}; its answer should be in `assistant`.")
     return [message for turn in turns for message in layout.read(turn)]
 
 
@@ -104,26 +101,71 @@ def _read_openai(turn: Turn) -> list[Message]:
         raise RowError("read", f"unknown role {turn['role']!r}; expected one of {', '.join(_ROLES)}.")
     if "content" not in turn and role != "assistant":
         raise RowError("read", f"a {role} turn has no content.")
-    message: Message = {"role": role, "content": _content(turn.get("content", ""))}
-    if len(turn) > 2 or "content" not in turn:
-        message |= {key: expect(turn[key], kind, key) for key, kind in _MESSAGE_KEYS.items() if key in turn}
-        if calls := expect(turn.get("tool_calls"), list, "tool_calls"):
-            message["tool_calls"] = [_tool_call(call) for call in calls]
+    if len(turn) == 2 and isinstance(turn.get("content"), str):
+        return [{"role": role, "content": turn["content"]}]
+    turn = _with_parts_as_keys(turn)
+    if tools := [key for key in _TOOL_KEYS if turn.get(key)]:
+        raise RowError(
+            "read", f"a turn holds {tools[0]!r}; give them in prompt.tools or prompt.per_row.tools."
+        )
+    content = turn.get("content", "") or turn.get("refusal", turn.get("content", ""))
+    message: Message = {"role": role, "content": _after_media(turn, read_content(content))}
+    if "thinking" in turn and turn.keys().isdisjoint(("reasoning", "reasoning_content")):
+        message["reasoning_content"] = expect(turn["thinking"], str, "thinking")
+    message |= {key: expect(turn[key], kind, key) for key, kind in _MESSAGE_KEYS.items() if key in turn}
+    calls = expect(turn.get("tool_calls"), list, "tool_calls")
+    if calls := calls or ([turn["function_call"]] if turn.get("function_call") else []):
+        message["tool_calls"] = [_tool_call(call) for call in calls]
     return [message]
 
 
+def _with_parts_as_keys(turn: Turn) -> Turn:
+    """LLaMA-Factory writes a turn's reasoning and tool calls among its content parts."""
+    if not isinstance(turn.get("content"), list):
+        return turn
+    turn, parts = {**turn, "content": []}, turn["content"]
+    for part in parts:
+        match part:
+            case {"type": "reasoning", "value": str(text)}:
+                turn["reasoning_content"] = turn.get("reasoning_content", "") + text
+            case {"type": "tool_call", "value": call}:
+                turn["tool_calls"] = [*(expect(turn.get("tool_calls"), list, "tool_calls") or ()), call]
+            case _:
+                turn["content"].append(part)
+    return turn
+
+
+def _after_media(turn: Turn, content: str | list[Part]) -> str | list[Part]:
+    media = [
+        item
+        for key, modality in _MEDIA_KEYS.items()
+        if key in turn
+        for item in cells.media_in(turn[key], modality)
+        if item
+    ]
+    return [*media, *([content] if isinstance(content, str) else content)] if media else content
+
+
 def _read_sharegpt(turn: Turn) -> list[Message]:
+    rest = {key: value for key, value in turn.items() if key not in ("from", "value")}
     if turn["from"] == "function_call":
         calls = parse_json(turn.get("value"), "a function call")
-        return _read_openai(
-            {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
-        )
-    return _read_openai(without_nulls({"role": turn["from"], "content": turn.get("value")}))
+        calls = calls if isinstance(calls, list) else [calls]
+        return _read_openai({**rest, "role": "assistant", "tool_calls": calls})
+    return _read_openai(rest | without_nulls({"role": turn["from"], "content": turn.get("value")}))
 
 
 def _read_pair(turn: Turn) -> list[Message]:
-    roles = [role for role in ("system", "user", "assistant") if role in turn]
-    return [{"role": role, "content": _content(turn[role])} for role in roles]
+    """Media and tools go with the question, and tool calls with the answer."""
+    asked = {key: turn[key] for key in (*_MEDIA_KEYS, *_TOOL_KEYS) if key in turn}
+    answered: Turn = {key: turn[key] for key in ("tool_calls", "function_call") if key in turn}
+    extras: dict[str, Turn] = {"system": {}, "user": asked, "assistant": answered}
+    return [
+        message
+        for role in _PAIR_ROLES
+        if role in turn
+        for message in _read_openai({"role": role, "content": turn[role], **extras[role]})
+    ]
 
 
 LAYOUTS = (
@@ -142,41 +184,3 @@ def _tool_call(call: Any) -> dict[str, Any]:
         arguments = json.dumps(arguments, ensure_ascii=False)
     identity = {"id": call["id"]} if "id" in call else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _content(content: Any) -> str | list[Part]:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | dict):
-        raise RowError("read", f"a turn's content should be text or parts; found {type(content).__name__}.")
-    parts = [_part(part) for part in (content if isinstance(content, list) else [content])]
-    texts = [part for part in parts if isinstance(part, str)]
-    return "\n".join(texts) if len(texts) == len(parts) else parts  # as vLLM joins them
-
-
-def _part(part: Any) -> Part:
-    if isinstance(part, str):
-        return part
-    part = without_nulls(expect(part, dict, "a content part") or {})
-    kind = part.get("type") or next((key for key in (*_MEDIA_PARTS, "text") if key in part), None)
-    if kind in _TEXT_PARTS:
-        text = part.get("text", part.get("refusal"))
-        if not isinstance(text, str):
-            raise RowError("read", "a text part has no text.")
-        return text
-    if kind not in _MEDIA_PARTS:
-        known = ", ".join((*_TEXT_PARTS, *_MEDIA_PARTS))
-        raise RowError("read", f"a content part has the type {kind!r}; expected one of {known}.")
-    modality = _MEDIA_PARTS[kind]
-    value = next(
-        (part[key] for key in (kind, f"{modality}_url", "url", "path", "bytes") if key in part), None
-    )
-    if kind == "input_audio" and isinstance(value, dict):
-        value = f"data:;base64,{value['data']}"
-    if kind.endswith("_embeds"):
-        if isinstance(value, str):
-            raise RowError("read", f"{kind} in base64 is a pickle, which is never loaded; give an array.")
-        (media,) = cells.embeddings_in(value, modality)
-    else:
-        media = cells.one_item(value, modality)
-    return Slot(modality) if media is None else replace(media, uuid=expect(part.get("uuid"), str, "uuid"))

@@ -1,4 +1,4 @@
-"""Media and tensors that only a column's values give away: data URLs, and arrays spelt in JSON."""
+"""Media and tensors that only a column's values give away: data URLs, base64, and arrays spelt in JSON."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from omni_batch.config.prompt import PromptConfig
+from omni_batch.media.cells import is_bare_base64
 from omni_batch.prompts.values import nested_types
 
 _DATA_URL = re.compile(r"data:[^,\s]{0,200};base64,")
@@ -45,4 +46,7 @@ def _embeds_media(value: Any) -> bool:
     if value.startswith(("{", "[", '"')) and any(mark in value for mark in _MARKS):
         with suppress(ValueError, RecursionError):
             return _embeds_media(json.loads(value))
-    return bool(_DATA_URL.match(value))
+    first = (
+        value.split(value[1], 2)[1] if value.startswith(("['", '["')) else value
+    )  # of a list in a CSV cell
+    return bool(_DATA_URL.match(first)) or is_bare_base64(first)

@@ -58,6 +58,9 @@ def read_token_ids(value: Any) -> list[int]:
 
 def _form(request: dict[str, Any]) -> Fields:
     """As in vLLM, embeddings go before token ids, and token ids before text."""
+    given = [key for key in _FORMS if key in request and request[key] not in ("", [])]
+    if len(given) > 1 and not {"messages", "input"}.isdisjoint(given):
+        raise RowError("read", f"the request has both {given[0]} and {given[1]}; give one prompt.")
     if "messages" in request:
         return {"messages": read_conversation(request["messages"])}
     if "prompt_embeds" in request:

@@ -7,7 +7,7 @@ from typing import Any
 from omni_batch.prompts.conversations import Turn, before_last_answer, earlier_answers, layout_of, turns_of
 
 # What belonged to the answer that is replaced.
-_STALE_KEYS = ("tool_calls", "function_call", "reasoning", "reasoning_content", "refusal")
+_STALE_KEYS = ("tool_calls", "function_call", "reasoning", "reasoning_content", "thinking", "refusal")
 _BODY_KEYS = ("messages", "prompt", "input")
 _ASSISTANT_FOR = {"human": "gpt", "Human": "Assistant", "User": "Assistant", "USER": "ASSISTANT"}
 
@@ -60,8 +60,9 @@ def _like(contents: list[Any], answer: str) -> Any:
     if isinstance(model, str):
         return answer
     if isinstance(model, dict):
-        return {"type": "text", "text": answer}
+        return _like([[model]], answer)[0]
     if model and isinstance(model[0], str):
         return [answer]
     is_response = any(part.get("type") in ("input_text", "output_text") for part in model)
-    return [{"type": "output_text" if is_response else "text", "text": answer}]
+    key = "value" if any(part.get("value") is not None for part in model) else "text"
+    return [{"type": "output_text" if is_response else "text", key: answer}]

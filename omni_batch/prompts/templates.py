@@ -1,7 +1,9 @@
 """Sandboxed Jinja over a row's columns. A cell is only ever a value, and a null is never printed."""
 
+import io
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +16,9 @@ from omni_batch.errors import JobError, RowError, suggest
 from omni_batch.prompts.values import Column, Row
 
 _ROW = "row"  # row["a name with spaces"] reaches columns that are not identifiers
+_MAX_POWER_BITS = 1 << 20
+# A field of Python's str.format, and not the argument in LaTeX's \boxed{answer}.
+_FORMAT_FIELD = re.compile(r"(\\[A-Za-z]{2,})?\{\s*([^{}]+?)\s*\}")
 
 
 class _Null(jinja2.StrictUndefined):
@@ -33,6 +38,8 @@ class _Null(jinja2.StrictUndefined):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["**"])
+
     def __init__(self, columns: Collection[str]) -> None:
         super().__init__(undefined=_Null, keep_trailing_newline=True, finalize=_printable)
         self.globals = {name: value for name, value in self.globals.items() if name not in columns}
@@ -44,6 +51,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(obj, dict) and attribute in obj:
             return obj[attribute]
         return super().getattr(obj, attribute)
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        """Nothing can interrupt Python while it works out a power."""
+        if (
+            isinstance(left, int)
+            and isinstance(right, int)
+            and (left.bit_length() - 1) * right > _MAX_POWER_BITS
+        ):
+            raise OverflowError("the result of ** is too large")
+        return super().call_binop(context, operator, left, right)
 
 
 def _printable(value: Any) -> Any:
@@ -83,12 +100,12 @@ def read_template(path: str, key: str) -> str:
     """The file's text, less the newline that editors end it with."""
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig").removesuffix("\n")
-    except (OSError, UnicodeDecodeError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise JobError(f"{key}: cannot read {path}: {getattr(error, 'strerror', error)}.") from None
 
 
 class Template:
-    def __init__(self, source: str, key: str, schema: pa.Schema) -> None:
+    def __init__(self, source: str, key: str, schema: pa.Schema, max_chars: int) -> None:
         sandbox = _Sandbox(schema.names)
         try:
             tree = sandbox.parse(source)
@@ -96,6 +113,8 @@ class Template:
             self._template = sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise JobError(f"{key}, line {error.lineno}: {error.message}") from None
+        except (RecursionError, SyntaxError, ValueError) as error:
+            raise JobError(f"{key}: the template is past a limit of Python's compiler: {error}.") from None
         if any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))):
             raise JobError(f"{key}: a template cannot include, import or extend another.")
         self._has_row = _ROW in names and _ROW not in schema.names
@@ -103,16 +122,44 @@ class Template:
             names = names - {_ROW} | _keys_of_row(tree, key)
         for name in sorted(names):
             require_column(schema, name, key)
-        self._key = key
+        self.key, self.source, self._max_chars = key, source, max_chars
+        self._has_loop = tree.find(nodes.For) is not None
         self._template.globals = dict(self._template.globals)  # each render copies it, slowly as a ChainMap
         self.columns = [Column(schema, name) for name in sorted(names)]
 
     def __call__(self, row: Row) -> str:
         values = {column.name: _with_nulls_marked(column(row), column.name) for column in self.columns}
+        values = {**values, _ROW: values} if self._has_row else values
         try:
-            return self._template.render({**values, _ROW: values} if self._has_row else values)
+            if self._has_loop:
+                return _joined(self._template.generate(values), self._max_chars)
+            return self._template.render(values)
         except Exception as error:  # a template's expressions can raise anything
-            raise RowError("template", f"{self._key}: {error or type(error).__name__}") from None
+            raise RowError("template", f"{self.key}: {str(error) or type(error).__name__}") from None
+
+
+def refuse_single_braces(templates: Sequence[Template], columns: Collection[str]) -> None:
+    """Where no template has any Jinja in it, `{question}` is meant for the column, and would stay text."""
+    if any(re.search(r"\{[{%]", template.source) for template in templates):
+        return
+    for template in templates:
+        for command, field in _FORMAT_FIELD.findall(template.source):
+            name = field if field in columns else re.split(r"[.\[!]", field)[0]
+            if name in columns and not command:
+                meant = field.partition("!")[0] if name.isidentifier() else f'{_ROW}["{name}"]'
+                raise JobError(
+                    f"{template.key}: {{{field}}} is plain text, the same in every row. Write "
+                    f"{{{{ {meant} }}}} for the column, or {{% raw %}}{{{field}}}{{% endraw %}} for the text."
+                )
+
+
+def _joined(pieces: Iterable[str], max_chars: int) -> str:
+    """A loop that does not end would fill the memory long before its time is up."""
+    text, size = io.StringIO(), 0
+    for piece in pieces:
+        if (size := size + text.write(piece)) > max_chars:
+            raise OverflowError(f"its text is longer than limits.max_row_bytes ({max_chars})")
+    return text.getvalue()
 
 
 def _keys_of_row(tree: nodes.Template, key: str) -> set[str]:

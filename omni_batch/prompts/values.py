@@ -120,8 +120,7 @@ class Column:
             return self._parse(value) if self._parse else value
         except RowError as error:
             raise RowError(error.stage, f"column {self.name!r}: {error.message}") from None
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-            # Cells come in more shapes than can be listed, and no shape may stop the job.
+        except Exception as error:  # cells come in more shapes than can be listed
             raise RowError("read", f"column {self.name!r}: {type(error).__name__}: {error}") from None
 
 

@@ -112,3 +112,36 @@ def test_lambdas_and_closures_are_told_apart():
 def test_wrong_functions(run_rows, job, function, message):
     with pytest.raises(JobError, match=message):
         run_rows(job, DATA, output={"function": function})
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "is_noticed"),
+    [
+        ("my_rules", '["a"]', '["a", "b"]', True),
+        ("my_words", "lower()", "upper()", True),
+        ("my_words", "'x': 1", "'x': 2", True),
+        ("my_words", "return 0", "return 1", False),
+        ("my_rules", "# a remark", "# another", False),
+    ],
+)
+def test_a_resume_compares_what_the_function_uses(tmp_path, monkeypatch, file, old, new, is_noticed):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    files = {
+        "my_rules": 'from my_words import clean\nBAD = ["a"]  # a remark\nSEEN = []\n'
+        "def keep(row):\n    SEEN.append(row)\n    return clean(row) not in BAD\n",
+        "my_words": "SAME = {'x': 1}\ndef clean(text):\n    return SAME.get(text, text.lower())\n"
+        "def unused():\n    return 0\n",
+    }
+
+    def described():
+        for name, text in files.items():
+            (tmp_path / f"{name}.py").write_text(text)
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        return describe(FunctionConfig(call="my_rules:keep"), "")
+
+    before = described()
+    sys.modules["my_rules"].keep("text")
+    assert describe(FunctionConfig(call="my_rules:keep"), "") == before
+    files[file] = files[file].replace(old, new)
+    assert (described() != before) == is_noticed

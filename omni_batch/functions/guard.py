@@ -1,0 +1,122 @@
+"""The border around each row's work: whatever goes wrong with one row, a hang too, is that row's error.
+
+Nothing is timed row by row. A timer looks at the count of finished rows, ten times in each timeout.
+"""
+
+import ctypes
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from omni_batch.errors import ErrorStage, RowError
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+_CHECKS = 10
+_YEAR_S = 3e7  # timers refuse an infinite wait
+_MAX_MESSAGE_CHARS = 2000
+
+
+class _Stalled(BaseException):
+    """Not an Exception, so that the user's own retry loop does not swallow it."""
+
+
+def each_row(
+    call: Callable[[Item], T], items: Iterable[Item], timeout_s: float, stage: ErrorStage, what: str
+) -> list[T | RowError]:
+    """What `call` returns for each item, or the error in its place. `what` names `call` in messages."""
+
+    def outcome(item: Item) -> T | RowError:
+        try:
+            return call(item)
+        except RowError as error:
+            return row_error(error.stage, error.message)  # a new error has no traceback to hold the table
+        except Exception as error:
+            return row_error(stage, f"{what}: {type(error).__name__}: {error}")
+
+    is_main = threading.current_thread() is threading.main_thread()
+    collect = _collect_here if is_main else _collect_in_thread
+    results: list[T | RowError] = []
+    remaining = list(items)
+    while remaining:
+        done = collect(map(outcome, remaining), min(timeout_s, _YEAR_S) / _CHECKS)
+        if len(done) < len(remaining):
+            done.append(RowError(stage, f"{what}: not done within run.stall_timeout_s ({timeout_s:g})."))
+        results += done
+        remaining = remaining[len(done) :]
+    return results
+
+
+def row_error(stage: ErrorStage, message: str) -> RowError:
+    """With a message that can be stored: JSON can hold text that UTF-8 cannot."""
+    return RowError(stage, message[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode())
+
+
+def _stall_check(done: list[Any]) -> Callable[[], bool]:
+    """Whether `done` has not grown in `_CHECKS` calls. Counting leaves out any time spent suspended."""
+    count, idle = -1, 0
+
+    def is_stalled() -> bool:
+        nonlocal count, idle
+        count, idle = len(done), idle + 1 if len(done) == count else 0
+        return idle >= _CHECKS
+
+    return is_stalled
+
+
+def _collect_here(outcomes: Iterator[T], interval_s: float) -> list[T]:
+    """The outcomes up to one that stalls. A signal ends a sleep, a loop and a regular expression alike.
+
+    The work stays on the main thread, as graders that set alarms of their own need it to.
+    """
+    done: list[T] = []
+    is_stalled = _stall_check(done)
+
+    def on_alarm(*_: object) -> None:
+        if is_stalled():
+            raise _Stalled
+
+    handler = signal.signal(signal.SIGALRM, on_alarm)
+    timer = signal.setitimer(signal.ITIMER_REAL, interval_s, interval_s)
+    try:
+        with suppress(_Stalled):
+            done.extend(outcomes)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
+    return done
+
+
+def _collect_in_thread(outcomes: Iterator[T], interval_s: float) -> list[T]:
+    """As `_collect_here`. No signal reaches other threads, so one that stalls is left behind."""
+    done: list[T] = []
+    raised: list[BaseException] = []
+    is_abandoned = False
+
+    def work() -> None:
+        try:
+            for outcome in outcomes:
+                if is_abandoned:
+                    return
+                done.append(outcome)
+        except BaseException as error:
+            raised.append(error)
+
+    thread = threading.Thread(target=work, name="rows", daemon=True)
+    thread.start()
+    is_stalled = _stall_check(done)
+    while thread.is_alive():
+        if is_stalled():
+            is_abandoned, finished = True, done.copy()
+            # This ends a busy loop at once, and a sleep when it wakes.
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Stalled)
+            )
+            return finished
+        thread.join(interval_s)
+    if raised:
+        raise raised[0]
+    return done
