@@ -1,18 +1,19 @@
 """A stage's input: the source's rows that are still to do, with the earlier stages' columns beside them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from omni_batch.config import Job
-from omni_batch.errors import JobError, RowError
+from omni_batch.errors import RowError
 from omni_batch.plan import Plan
 from omni_batch.prompts import PromptBuilder
 from omni_batch.records import Filtered, Prompt, Rows
 from omni_batch.reuse import check_reuse
 from omni_batch.runner.derived import CONVERSATION, output_function
-from omni_batch.sinks.columns import identity_fields, kept_columns, output_schema, stage_fields
+from omni_batch.sinks.columns import identity_fields, input_names, kept_names, output_schema, stage_fields
 from omni_batch.sinks.ledger import INDEX, Ledger
 from omni_batch.sources import Source
 from omni_batch.worker.messages import Widths
@@ -36,10 +37,12 @@ def read_inputs(plan: Plan, number: int, rows: range, pending: Iterable[np.ndarr
     job, schema = plan.job, plan.source.schema
     builder = _builder(job, number, schema)
     is_last = number == len(job.stages) - 1
-    kept = kept_columns(job, schema) if is_last else []
+    kept = kept_names(job, schema) if is_last else {}
     conversation = job.conversation_stage.prompt.messages if is_last and job.output.conversation else None
-    columns = [name for name in schema.names if name in {*builder.columns, *kept, conversation}]
     earlier = _earlier_fields(job, number).names
+    names = input_names(schema, set(earlier))  # as this stage's prompt sees them
+    used = {*builder.columns, conversation}
+    columns = {name: new for name, new in names.items() if new in used or name in kept}
     before = job.prefix(job.stages[number - 1]) if number else None
     outcome = [f"{before}{name}" for name in ("error_stage", "error", "filtered")]
     needed = [name for name in earlier if is_last or name in {*builder.columns, *outcome}]
@@ -56,7 +59,8 @@ def read_inputs(plan: Plan, number: int, rows: range, pending: Iterable[np.ndarr
             INDEX: batch.first_index + positions,
             file_field.name: pa.repeat(batch.file, len(positions)),
             row_field.name: batch.first_row + positions,
-            **{name: table[name] for name in ([*kept, *earlier] if is_last else ())},
+            **{new: table[names[name]] for name, new in kept.items()},
+            **{name: table[name] for name in (earlier if is_last else ())},
         }
         if conversation:
             is_own = job.conversation_stage is job.stages[number]
@@ -86,11 +90,9 @@ def _unanswered(table: pa.Table, outcome: list[str]) -> dict[int, RowError]:
 
 def _builder(job: Job, number: int, source: pa.Schema) -> PromptBuilder:
     earlier = _earlier_fields(job, number)
-    if clashes := set(earlier.names) & set(source.names):
-        raise JobError(f"the input has a column {min(clashes)!r}, as has a stage. Set output.prefix.")
-    return PromptBuilder(
-        job.stages[number].prompt, pa.schema([*source, *earlier], source.metadata), job.limits
-    )
+    names = input_names(source, set(earlier.names))
+    schema = pa.schema([*(field.with_name(names[field.name]) for field in source), *earlier], source.metadata)
+    return PromptBuilder(job.stages[number].prompt, schema, job.limits, job.run.stall_timeout_s)
 
 
 def _earlier_fields(job: Job, number: int) -> pa.Schema:
@@ -107,7 +109,7 @@ def _pending_rows(
     number: int,
     rows: range,
     pending: Iterable[np.ndarray],
-    columns: Sequence[str],
+    columns: Mapping[str, str],
     earlier: Sequence[str],
 ) -> Iterator[tuple[Rows, np.ndarray]]:
     """Batches with the positions wanted from each. One read goes on across parts, until a long gap."""
@@ -127,9 +129,12 @@ def _pending_rows(
 
 
 def _side_by_side(
-    plan: Plan, number: int, rows: range, columns: Sequence[str], earlier: Sequence[str]
+    plan: Plan, number: int, rows: range, columns: Mapping[str, str], earlier: Sequence[str]
 ) -> Iterator[Rows]:
-    batches = plan.source.read(rows, columns)
+    """`columns` maps the source's columns to the names that they are given."""
+    batches = plan.source.read(rows, list(columns))
+    if any(name != new for name, new in columns.items()):
+        batches = (replace(each, table=each.table.rename_columns(list(columns.values()))) for each in batches)
     for before in range(number):
         names = [field.name for field in stage_fields(plan.job, plan.job.stages[before], Widths())]
         if wanted := [name for name in names if name in earlier]:

@@ -1,7 +1,7 @@
 """The output's columns: which there are, their types, and results turned into them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from omni_batch.prompts.values import nested_types
 from omni_batch.sinks.structured import answer_type, parse_answers
 from omni_batch.worker.messages import Widths
 
+_INTERNAL = ("__index", "__conversation")  # carried beside the output's columns until they are written
 _TOKEN = [("token_id", pa.int32()), ("token", pa.string()), ("logprob", pa.float32()), ("rank", pa.int32())]
 _LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]))
 _OPTIONAL = {
@@ -53,6 +54,25 @@ def kept_columns(job: Job, source: pa.Schema) -> list[str]:
     return list(dict.fromkeys(keep))
 
 
+def kept_names(job: Job, source: pa.Schema) -> dict[str, str]:
+    """Each kept column's name in the output."""
+    added = [*identity_fields(job), *function_fields(job)]
+    added += [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
+    conversation = [job.output.prefix + job.output.conversation] if job.output.conversation else []
+    names = input_names(source, {*(field.name for field in added), *conversation, *_INTERNAL})
+    return {name: names[name] for name in kept_columns(job, source)}
+
+
+def input_names(source: pa.Schema, taken: Set[str]) -> dict[str, str]:
+    """A name for each input column. One that the run has taken gets `input_` before it until it is free."""
+    names, used = {name: name for name in source.names}, {*source.names, *taken}
+    for name in sorted(taken & names.keys()):
+        while names[name] in used:
+            names[name] = f"input_{names[name]}"
+        used.add(names[name])
+    return names
+
+
 def identity_fields(job: Job) -> list[pa.Field]:
     types = {"source_file": pa.string(), "source_row": pa.int64(), "sample": pa.int32()}
     return [pa.field(job.output.prefix + name, kind) for name, kind in types.items()]
@@ -69,21 +89,17 @@ def function_fields(job: Job) -> list[pa.Field]:
 
 def output_schema(job: Job, source: pa.Schema, added: Sequence[pa.Field]) -> pa.Schema:
     """`added` are the fields of every stage."""
-    kept = kept_columns(job, source)
+    kept = kept_names(job, source)
     added = [*identity_fields(job), *added, *_conversation_fields(job, source), *function_fields(job)]
     names = [field.name for field in added]
     for name in names:
-        if name in kept:
-            raise JobError(
-                f"the input has a column {name!r}, and the run adds one of that name. "
-                "Set output.prefix (such as output.prefix=new_), or leave it out of output.keep."
-            )
-        if names.count(name) > 1:
+        if names.count(name) > 1 or name in _INTERNAL:
             raise JobError(
                 f"two output columns are named {name!r}. Rename yours in embeddings, "
                 "output.conversation or output.function.columns."
             )
-    return pa.schema([*map(source.field, kept), *added], _features_of(source, kept))
+    fields = [source.field(name).with_name(new) for name, new in kept.items()]
+    return pa.schema([*fields, *added], _features_of(source, kept))
 
 
 def result_columns(
@@ -172,10 +188,10 @@ def _vectors(values: Sequence[Any] | np.ndarray, kind: pa.DataType) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, _vectors(items, kind.value_type), type=kind, mask=missing)
 
 
-def _features_of(source: pa.Schema, kept: list[str]) -> dict[str, str] | None:
+def _features_of(source: pa.Schema, kept: dict[str, str]) -> dict[str, str] | None:
     """The `datasets` features of the kept columns. Other metadata, such as pandas', describes the input."""
     stored = json.loads((source.metadata or {}).get(b"huggingface", "{}"))
     features = {
-        name: each for name, each in stored.get("info", {}).get("features", {}).items() if name in kept
+        kept[name]: each for name, each in stored.get("info", {}).get("features", {}).items() if name in kept
     }
     return {"huggingface": json.dumps({"info": {"features": features}})} if features else None
