@@ -152,7 +152,7 @@ def _closing_words(summary: dict[str, Any]) -> str:
         f"{summary['errors']:,} errors, {summary['cut_off']:,} answers cut off"
         + "".join(f", {summary[key]:,} {what}" for key, what in MENTIONED.items() if summary[key])
     ]
-    if (skipped := summary["source"].get("skipped")) and skipped["count"]:
+    if (skipped := summary["source"]["skipped"])["count"]:
         lines.append(
             f"passed over {skipped['count']:,} files of the source, such as {', '.join(skipped['examples'])}"
         )

@@ -40,7 +40,7 @@ def test_help_lists_bundled_jobs_and_the_users_own(tmp_path):
         ("job=caption prompt.user='{{questoin}}'", "Did you mean 'question'"),
         ("job=caption source.path=nowhere/*.parquet", "source.path"),
         ("job=caption output.keep=[nam]", "Did you mean 'name'"),
-        ("job=caption embeddings.name={}", "output.prefix"),
+        ("job=caption embeddings.generation={}", "two output columns"),
         ("job=caption run.shard=2/2", "run.shard"),
     ],
 )

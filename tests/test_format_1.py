@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 
 import omni_batch
+from omni_batch.config.load import load_job
+from omni_batch.records import Prompt
+from omni_batch.reuse import count_reusable
 from omni_batch.status import job_status
 from tests.stand_in import Backend
 
@@ -53,6 +56,12 @@ def test_half_done_it_serves_for_reuse(backend):
     summary, rows = run(output={"path": "new"}, run={"reuse": "half_done"})
     assert without(HASHES, rows) == without(HASHES, UNBROKEN)
     assert (summary["rows_reused"], summary["rows_computed"]) == (12 + 5, 7)
+
+
+def test_a_dry_run_finds_its_answers(backend):
+    job = load_job("job.yaml", overrides={"output.path": "new", "run.reuse": "half_done"})
+    prompts = [Prompt([{"role": "user", "content": q}]) for q in ["six", "new", *["same"] * 5]]
+    assert count_reusable(job, 0, prompts) == 1 + 4
 
 
 def test_resumed_it_serves_for_reuse_whole(backend):

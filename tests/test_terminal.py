@@ -109,6 +109,16 @@ def test_wrong_input_ends_in_a_message(command, arguments):
     assert status in (1, 2) and printed.startswith("omni_batch: ") and "Traceback" not in printed
 
 
+def test_files_that_were_passed_over_are_counted_and_named(command):
+    Path("folder").mkdir()
+    Path("rows.csv").rename("folder/rows.csv")
+    Path("folder/paper.pdf").write_text("%PDF")
+    status, printed = command("job=job.yaml", "source.path=folder")
+    assert status == 0 and "passed over 1 files of the source, such as paper.pdf" in printed
+    skipped = json.loads(Path("out/summary.json").read_text())["source"]["skipped"]
+    assert skipped == {"count": 1, "examples": ["paper.pdf"]}
+
+
 def test_a_fault_of_our_own_is_a_message_too_and_is_recorded(command, monkeypatch):
     def broken(*_):
         raise KeyError("\x1b[2J https://me:password@example.org")

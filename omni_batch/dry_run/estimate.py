@@ -44,7 +44,7 @@ def estimate(plan: Plan, sample: Sample, findings: Findings) -> dict[str, Any]:
         return round(per_measured * sum(len(task.positions) * value(found) for task, found in good))
 
     lengths = [found.prompt_tokens for task, found in good for _ in task.positions] or [0]
-    hashes = [task.digest for task, _ in good for _ in task.positions]
+    prompts = [task.valid_prompt for task, _ in good for _ in task.positions]
     weighted = [(per_measured * len(task.positions), found) for task, found in good]
     turns = float(np.mean([_turns(task) for task, _ in good for _ in task.positions] or [1]))
     columns = column_bytes(plan.job, findings, weighted, turns)
@@ -81,7 +81,7 @@ def estimate(plan: Plan, sample: Sample, findings: Findings) -> dict[str, Any]:
             "prefix_tokens": round(per_measured * sum(found.shared_tokens for _, found in good)),
             "media_items": round(per_read * _repeated_media(sample.tasks)),
         },
-        "rows_reusable": round(per_measured * count_reusable(plan.job, 0, hashes)),
+        "rows_reusable": round(per_measured * count_reusable(plan.job, 0, prompts)),
         "output_bytes": {
             "at_least": sum(low for low, _ in columns.values()),
             "at_most": sum(high for _, high in columns.values()),

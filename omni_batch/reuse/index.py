@@ -123,16 +123,17 @@ def as_hashes(keys: np.ndarray) -> list[str]:
     return keys.tobytes().hex(" ", KEY.itemsize).split()
 
 
-def count_reusable(job: Job, stage: int, hashes: Sequence[str]) -> int:
-    """How many rows with these request hashes would be copied. A sampled answer serves one row."""
+def count_reusable(job: Job, stage: int, prompts: Sequence[Prompt]) -> int:
+    """How many rows with these prompts, their media fetched, would be copied."""
     if not job.run.reuse:
         return 0
-    index = Index(job, stage)
-    keys, rows = np.unique(as_keys(hashes), return_counts=True)
-    copies = index.copies_of(keys)
-    if is_deterministic(job.stages[stage], Prompt()):
-        return int(rows[copies > 0].sum())
-    return int(np.minimum(rows, copies).sum())
+    index, config = Index(job, stage), job.stages[stage]
+    _, keys = index.keys(prompts, Hashing.of(result_identity(job, config)))
+    is_sampled = np.array([not is_deterministic(config, prompt) for prompt in prompts], bool)
+    drawn, rows = np.unique(keys[is_sampled], return_counts=True)  # such an answer serves one row
+    return int(
+        np.count_nonzero(index.copies_of(keys[~is_sampled])) + np.minimum(rows, index.copies_of(drawn)).sum()
+    )
 
 
 def check_reuse(job: Job) -> None:

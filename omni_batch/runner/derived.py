@@ -27,7 +27,9 @@ def output_function(job: Job, schema: pa.Schema) -> RowFunction | None:
         return None
     own = {field.name for field in function_fields(job)}
     given = pa.schema([field for field in schema if field.name not in own])
-    return RowFunction(job.output.function, "output.function", given, may_replace=False)
+    return RowFunction(
+        job.output.function, "output.function", given, may_replace=False, timeout_s=job.run.stall_timeout_s
+    )
 
 
 def with_derived(job: Job, schema: pa.Schema, columns: Columns) -> Columns:

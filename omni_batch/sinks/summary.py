@@ -88,6 +88,7 @@ def _summary(
             "rows": plan.source.num_rows,
             "files": len(plan.source.files),
             "revision": plan.source.revision,
+            "skipped": redact_values(plan.source.skipped, hide),
         },
         "invocation": {
             "status": status,

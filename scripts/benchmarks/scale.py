@@ -32,7 +32,13 @@ def synthetic_source() -> SimpleNamespace:
     }
     schema = pa.schema({"text": pa.string()})
     return SimpleNamespace(
-        files=files, num_rows=ROWS, schema=schema, format="parquet", revision=None, snapshot=lambda: snapshot
+        skipped={"count": 0, "examples": []},
+        files=files,
+        num_rows=ROWS,
+        schema=schema,
+        format="parquet",
+        revision=None,
+        snapshot=lambda: snapshot,
     )
 
 

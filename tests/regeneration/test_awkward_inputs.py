@@ -1,5 +1,7 @@
 """Whole jobs over inputs whose names or values could get in the run's way."""
 
+import time
+
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -55,3 +57,15 @@ def test_a_timestamp_out_of_range_is_kept_and_fails_only_its_rows_function(job, 
     )
     table = summary.dataset().to_table()
     assert table["at"] == data["at"] and table["error_stage"].to_pylist() == [None, "function"]
+
+
+def test_functions_that_never_return(run_rows, job):
+    def hang_on(text):
+        return lambda row: row["q"] != text or time.sleep(1000)
+
+    job["prompt"]["function"] = hang_on("a")
+    run = {"stall_timeout_s": 3, "max_error_rate": 1}
+    before, after, good = run_rows(job, [{"q": q} for q in "abc"], output={"function": hang_on("b")}, run=run)
+    assert before["error"].startswith("prompt.function: not done within run.stall_timeout_s")
+    assert after["error"].startswith("output.function: not done within run.stall_timeout_s")
+    assert good["generation"]

@@ -8,7 +8,7 @@ import pytest
 from omni_batch import JobError
 from omni_batch.config.load import load_job
 from omni_batch.plan import make_plan
-from omni_batch.records import Result
+from omni_batch.records import Prompt, Result
 from omni_batch.reuse import count_reusable
 from omni_batch.reuse.claims import NO_COPY, Claims
 from omni_batch.runner.copying import Copier
@@ -55,7 +55,8 @@ def test_only_edited_rows_are_computed(run_rows, job, tmp_path):
     planned = load_job(
         job, overrides={"source.data": data, "output.path": "new", "run.reuse": str(old["path"])}
     )
-    assert count_reusable(planned, 0, [row["request_hash"] for row in after]) == 28
+    prompts = [Prompt([{"role": "user", "content": row["q"]}]) for row in edited]
+    assert count_reusable(planned, 0, prompts) == 28
 
 
 def test_no_worker_starts_when_every_sample_is_there(run_rows, job, tmp_path, forbid_workers):
