@@ -15,7 +15,7 @@ from benchmarks.measure import measure, run_from_python, run_omni_batch
 from benchmarks.workloads import HEADLINE, TEXT, VISION, WORKLOADS, job_of, one_layer_model, write_rows
 from huggingface_hub import snapshot_download
 
-from omni_batch.config.load import load_job
+from omni_batch.config.load import ROOT, load_job
 from omni_batch.hardware import engine_runs_on_cpu, granted_cores, granted_memory_bytes
 from omni_batch.worker.environment import ALLOCATOR
 from omni_batch.worker.messages import EngineSpec
@@ -28,6 +28,7 @@ CONTENDERS = {
     "ray": "Ray Data LLM",
 }
 OURS = ("omni", "api")
+OWN_PROCESS = "VLLM_ENABLE_V1_MULTIPROCESSING"
 # Ray asks cloud metadata addresses who it is, so it runs where there is only loopback.
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
@@ -67,8 +68,9 @@ def run_other(contender: str, job: dict[str, Any], folder: Path) -> dict[str, An
         tuning = {"enforce_eager": True, "block_size": 32, "dtype": our_dtype(job)}
         job = job | {"engine": tuning | job["engine"]}
         environment |= {"GLIBC_TUNABLES": ALLOCATOR, "OMP_NUM_THREADS": str(granted_cores())}
-        one_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        environment |= one_process if contender == "tuned" else {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+        # Forked after OpenMP's threads have started, an engine on a CPU would hang.
+        layout = {OWN_PROCESS: os.environ.get(OWN_PROCESS, "0"), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        environment |= layout if contender == "tuned" else {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
     file, result = folder / f"{contender}.job", folder / f"{contender}.result"
     file.write_text(json.dumps(job))
     command = [sys.executable, "-m", "benchmarks.plain_vllm", str(file), str(result)]
@@ -88,7 +90,7 @@ def run_workload(name: str, options: argparse.Namespace) -> dict[str, Any]:
         model = snapshot_download(
             model, allow_patterns=["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]
         )
-    if name == "feed":
+    if workload.one_layer:
         model = one_layer_model(model, folder / "model")
     engine = {key: value for key, value in (workload.engine | options.engine).items() if value is not None}
     job = job_of(workload, model, engine, folder / "rows.parquet")
@@ -153,7 +155,13 @@ def main() -> None:
         "--engine", type=json.loads, default={}, help="JSON for all contenders; null unsets a key"
     )
     parser.add_argument("--folder", type=Path, default=Path("out/benchmarks"))
+    parser.add_argument(
+        "--gpu-layout", action="store_true", help="on a CPU, give each engine its own process, as on a GPU"
+    )
     options = parser.parse_args()
+    if options.gpu_layout:
+        path = os.pathsep.join([*sys.path, str(ROOT / "tests/release/platform")])
+        os.environ.update({OWN_PROCESS: "1", "PYTHONPATH": path, "VLLM_CPU_OMP_THREADS_BIND": "nobind"})
 
     results = {}
     for name in options.workloads:

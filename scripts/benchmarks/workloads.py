@@ -44,6 +44,7 @@ class Workload:
     max_tokens: int
     engine: dict[str, Any] = field(default_factory=dict)
     kind: str = "chat"  # or "transcribe", "embed"
+    one_layer: bool = False
 
 
 def words(rng: random.Random, count: int) -> str:
@@ -77,6 +78,11 @@ def _captions(width: int, height: int) -> Callable[[random.Random, int], Rows]:
 def _vqa(rng: random.Random, size: int) -> Rows:
     images = [photograph(rng, 640, 480) for _ in range(size)]
     return [{"image": image, "text": question} for image in images for question in QUESTIONS[:4]]
+
+
+def _tiles(rng: random.Random, size: int) -> Rows:
+    images = [photograph(rng, 640, 480) for _ in range(size)]
+    return [{"image": image, "text": f"Where is the {word}?"} for image in images for word in WORDS[:16]]
 
 
 def _judge(rng: random.Random, size: int) -> Rows:
@@ -120,9 +126,10 @@ _JUDGE = {"max_model_len": 1024, "kv_cache_memory_bytes": 80 << 20}  # 5 documen
 WORKLOADS = {
     "vqa": Workload(VISION, _shuffled(_vqa), 40, 4, _VQA),
     "judge": Workload(TEXT, _shuffled(_judge), 30, 4, _JUDGE),
-    "feed": Workload(VISION, _captions(4000, 3000), 256, 4, _ONE_TILE | _ROOMY),
+    "feed": Workload(VISION, _captions(4000, 3000), 256, 4, _ONE_TILE | _ROOMY, one_layer=True),
     "caption": Workload(VISION, _captions(640, 480), 128, 32, _ONE_TILE | _ROOMY),
     "chat": Workload(TEXT, _chat, 256, 128, _ROOMY),
+    "tiles": Workload(VISION, _tiles, 48, 4, _ROOMY, one_layer=True),
     "vqa-sorted": Workload(VISION, _vqa, 40, 4, _VQA),
     "judge-sorted": Workload(TEXT, _judge, 30, 4, _JUDGE),
     "transcribe": Workload(
