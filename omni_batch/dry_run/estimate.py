@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from omni_batch.dry_run.sample import FIRST_ROWS, Sample
-from omni_batch.dry_run.size import column_bytes
+from omni_batch.dry_run.size import column_bounds
 from omni_batch.errors import RowError
 from omni_batch.plan import Plan
 from omni_batch.plan.make import read_plan
@@ -47,7 +47,7 @@ def estimate(plan: Plan, sample: Sample, findings: Findings) -> dict[str, Any]:
     hashes = [task.digest for task, _ in good for _ in task.positions]
     weighted = [(per_measured * len(task.positions), found) for task, found in good]
     turns = float(np.mean([_turns(task) for task, _ in good for _ in task.positions] or [1]))
-    columns = column_bytes(plan.job, findings, weighted, turns)
+    columns = column_bounds(plan.job, findings, weighted, turns)
     samples = max((found.samples for _, found in good), default=1)
     columns["kept columns"] = (round(per_read * samples * sample.kept_bytes),) * 2
     return {
