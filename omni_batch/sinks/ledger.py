@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.budget import Budget
 from omni_batch.errors import RunError
 from omni_batch.plan import Plan
 from omni_batch.sinks.layout import contains
@@ -30,9 +31,9 @@ class Ledger:
         self._every_row = range(plan.source.num_rows)
         self._writer: Writer | None = None
 
-    def writer(self, rows: range, retry_errors: bool = False) -> Writer:
+    def writer(self, rows: range, retry_errors: bool = False, budget: Budget | None = None) -> Writer:
         """A context manager. On entry it finishes interrupted seals, and on exit it flushes the journal."""
-        self._writer = Writer(self._store, rows, retry_errors)
+        self._writer = Writer(self._store, rows, retry_errors, budget or Budget(self._store.plan.job.run))
         return self._writer
 
     def pending(self, rows: range, retry_errors: bool = False) -> Iterator[np.ndarray]:

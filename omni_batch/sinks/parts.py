@@ -1,7 +1,8 @@
 """Part files, and the tally beside each, whose name gives its counts so that a listing shows progress."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -57,23 +58,29 @@ class Parts:
         ]
         return [part for part in parts if part.rows and part.rows.start in rows]
 
-    def write(self, rows: range, schema: pa.Schema, slices: Iterable[pa.Table]) -> Part:
-        """Write or replace the part for `rows`; each slice becomes a row group."""
-        sink = pa.BufferOutputStream()
-        if self._format == "parquet":
-            # Trying a dictionary on embeddings costs time and never pays.
-            flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
-            with pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=flat) as writer:
+    def write(
+        self, rows: range, schema: pa.Schema, slices: Iterable[pa.Table], scratch: str | None = None
+    ) -> Part:
+        """Write or replace the part for `rows`, by way of memory or of the local file `scratch`.
+
+        Each slice becomes a row group. An Arrow file needs the same dictionaries in all of them.
+        """
+        with pa.OSFile(scratch, "wb") if scratch else pa.BufferOutputStream() as sink:
+            if self._format == "parquet":
+                # Trying a dictionary on embeddings costs time and never pays.
+                flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+                writer = pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=flat)
+            else:
+                writer = pa.ipc.new_file(sink, schema)
+            with writer:
                 for table in slices:
                     writer.write_table(table)
-        else:
-            # An IPC file allows one dictionary for each column.
-            table = pa.concat_tables([*slices] or [schema.empty_table()]).unify_dictionaries()
-            with pa.ipc.new_file(sink, schema) as writer:
-                writer.write_table(table)
-        data = memoryview(sink.getvalue())
         name = f"{self._directory}/part-{span_name(rows)}.{self._format}"
         self._folder.fence()
+        if scratch:
+            self._folder.upload(name, scratch)
+            return Part(name, rows, os.path.getsize(scratch), ())
+        data = memoryview(sink.getvalue())
         self._folder.write(name, data)
         return Part(name, rows, len(data), ())
 
@@ -85,14 +92,26 @@ class Parts:
         self._folder.write(name, memoryview(sink.getvalue()))
         self._folder.delete([tally.name for tally in replaces if tally.name != name])
 
-    def read(self, part: Part, columns: Sequence[str] | None = None) -> pa.Table:
-        """Those of `columns` that the part has, and `INDEX`."""
+    def read(
+        self,
+        part: Part,
+        columns: Sequence[str] | None = None,
+        reduce: Callable[[pa.Table], pa.Table] = lambda table: table,
+    ) -> pa.Table:
+        """Those of `columns` that the part has, and `INDEX`. Of each row group, what `reduce` makes of it is
+        kept. After an outage, that is called again from the first."""
         wanted = None if columns is None else {*columns, self._columns.sample, self._columns.error}
         parse = _read_parquet if self._format == "parquet" else _read_arrow
-        table = self._folder.load(part.name, lambda file: parse(file, wanted))
-        # Each input row's samples are together and count from 0, so the index need not be stored.
-        index = part.rows.start - 1 + np.cumsum(self._columns.samples(table) == 0)
-        return table.append_column(INDEX, pa.array(index, pa.int64()))
+
+        def indexed(file: BinaryIO) -> Iterator[pa.Table]:
+            # Each input row's samples are together and count from 0, so the index need not be stored.
+            last = part.rows.start - 1
+            for table in parse(file, wanted):
+                is_first = self._columns.samples(table) == 0
+                yield table.append_column(INDEX, pa.array(last + np.cumsum(is_first), pa.int64()))
+                last += int(is_first.sum())
+
+        return self._folder.load(part.name, lambda file: pa.concat_tables(map(reduce, indexed(file))))
 
     def outcomes(self, part: Part) -> pa.Table:
         return self._columns.outcomes(self.read(part, self._columns.for_outcomes))
@@ -104,16 +123,19 @@ class Parts:
         self._folder.delete([*(tally.name for tally in part.tallies), part.name])
 
 
-def _read_parquet(file: BinaryIO, wanted: set[str] | None) -> pa.Table:
+def _read_parquet(file: BinaryIO, wanted: set[str] | None) -> Iterator[pa.Table]:
     reader = pq.ParquetFile(file, pre_buffer=False)
     columns = None if wanted is None else [name for name in reader.schema_arrow.names if name in wanted]
-    # Read whole, a nested column of more than 2 GB fails.
-    groups = range(reader.num_row_groups)
-    return pa.concat_tables(reader.read_row_group(n, columns, use_threads=False) for n in groups)
+    for number in range(reader.num_row_groups):
+        yield reader.read_row_group(number, columns, use_threads=False)
 
 
-def _read_arrow(file: BinaryIO, wanted: set[str] | None) -> pa.Table:
+def _read_arrow(file: BinaryIO, wanted: set[str] | None) -> Iterator[pa.Table]:
     names = pa.ipc.open_file(file).schema.names
     fields = [n for n, name in enumerate(names) if wanted is None or name in wanted]
     options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-    return pa.ipc.open_file(file, options=options).read_all()
+    reader = pa.ipc.open_file(file, options=options)
+    if not reader.num_record_batches:
+        yield reader.read_all()
+    for number in range(reader.num_record_batches):
+        yield pa.Table.from_batches([reader.get_batch(number)])

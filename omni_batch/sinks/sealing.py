@@ -2,16 +2,19 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.budget import Account
 from omni_batch.sinks.journal import Segment
 from omni_batch.sinks.layout import contains, overlap
 from omni_batch.sinks.lease import leases
 from omni_batch.sinks.parts import Part
+from omni_batch.sinks.spool import COPIES, Spool, open_spool
 from omni_batch.sinks.store import Piece, Store
-from omni_batch.sinks.tables import INDEX, in_order, indices, one_copy
+from omni_batch.sinks.tables import INDEX, indices, one_copy, spans_within
 
 SMALL_SEGMENT_BYTES = 4 << 20
 
@@ -23,8 +26,9 @@ class Cancelled(Exception):
 class Sealer:
     """Does the sealing for one runner's range of rows."""
 
-    def __init__(self, store: Store, rows: range) -> None:
+    def __init__(self, store: Store, rows: range, account: Account) -> None:
         self._store = store
+        self._account = account
         self._rows = rows
         self.cancelled = threading.Event()
 
@@ -45,10 +49,17 @@ class Sealer:
 
     def _compact(self, piece: Piece) -> None:
         journal = self._store.journal
-        small = [s for s in piece.segments if s.size < SMALL_SEGMENT_BYTES and contains(piece.rows, s.rows)]
-        if len(small) > 1:
-            journal.append([one_copy(journal.read(small), piece.rows, self._store.columns.error)])
-            journal.delete(small)
+        max_bytes = self._account.limit // COPIES
+        largest = min(SMALL_SEGMENT_BYTES, max_bytes // 8)
+        small = [s for s in piece.segments if s.size < largest and contains(piece.rows, s.rows)]
+        for group in _groups(small, max_bytes):
+            if len(group) > 1:
+                self._account.charge(size := COPIES * sum(segment.size for segment in group))
+                try:
+                    journal.append([one_copy(journal.read(group), piece.rows, self._store.columns.error)])
+                finally:
+                    self._account.release(size)
+                journal.delete(group)
 
     def _settle(self, piece: Piece) -> bool:
         if piece.part is None:
@@ -63,10 +74,12 @@ class Sealer:
         store = self._store
         if sum(segment.progress.rows for segment in piece.segments) < len(piece.rows):
             return False
-        table = one_copy(store.journal.read(piece.segments), piece.rows, store.columns.error)
-        if len(np.unique(indices(table))) < len(piece.rows):
-            return False
-        store.parts.write_tally(self._write(piece.rows, table), store.columns.outcomes(table), ())
+        with open_spool(self._account) as spool:
+            chosen = one_copy(self._spooled(spool, piece.segments), piece.rows)
+            if len(np.unique(indices(chosen))) < len(piece.rows):
+                return False
+            part = self._write(piece.rows, spool, chosen)
+        store.parts.write_tally(part, chosen.drop_columns(["sample", "place"]), ())
         store.journal.delete([segment for segment in piece.segments if contains(piece.rows, segment.rows)])
         return True
 
@@ -82,8 +95,10 @@ class Sealer:
             after = one_copy([before, *store.journal.outcomes(merged)], part.rows)
             written = part
             if not after.sort_by(INDEX).equals(before):
-                tables = [store.parts.read(part), *store.journal.read(merged)]
-                written = self._write(part.rows, one_copy(tables, part.rows, store.columns.error))
+                with open_spool(self._account) as spool:
+                    corrections = self._spooled(spool, merged)
+                    sealed = store.parts.read(part, reduce=partial(self._add, spool))
+                    written = self._write(part.rows, spool, one_copy([sealed, *corrections], part.rows))
             store.parts.write_tally(written, after, part.tallies)
         if merged and (piece.rows == part.rows or not self._has_live_neighbour(part)):
             store.journal.delete(merged)
@@ -107,18 +122,40 @@ class Sealer:
             return
         self._store.parts.delete(stray)
 
-    def _write(self, rows: range, table: pa.Table) -> Part:
-        samples = self._store.columns.samples(table)
+    def _spooled(self, spool: Spool, segments: Sequence[Segment]) -> list[pa.Table]:
+        """`_add` each segment. The newest goes first, and so decides the schema."""
+        added = []
+        for group in _groups(segments[::-1], spool.slice_bytes):
+            self._stop_if_cancelled()
+            added += [self._add(spool, table) for table in self._store.journal.read(group)]
+        return added[::-1]
+
+    def _add(self, spool: Spool, table: pa.Table) -> pa.Table:
+        """Returns the rows' outcomes, with each one's `sample` and its `place` in the spool."""
+        columns = self._store.columns
+        outcomes = columns.outcomes(table)
+        outcomes = outcomes.take(np.arange(len(table)))  # a copy, which does not keep the rows alive
+        outcomes = outcomes.append_column("sample", pa.array(columns.samples(table).astype(np.int32)))
+        return outcomes.append_column("place", pa.array(spool.add(table.drop_columns(INDEX))))
+
+    def _write(self, rows: range, spool: Spool, chosen: pa.Table) -> Part:
+        samples = chosen["sample"].to_numpy()
         if np.count_nonzero(samples == 0) != len(rows):
             raise ValueError(f"each of rows {rows.start} to {rows.stop - 1} must have sample 0 exactly once.")
-        order = np.lexsort((samples, indices(table)))
-        table = table.drop_columns(INDEX)
-        return self._store.parts.write(
-            rows, self._store.with_features(table.schema), self._slices(table, order)
-        )
+        places = chosen["place"].to_numpy()[np.lexsort((samples, indices(chosen)))]
 
-    def _slices(self, table: pa.Table, order: np.ndarray) -> Iterator[pa.Table]:
-        for batch in in_order(table, order):
-            if self.cancelled.is_set():
-                raise Cancelled
-            yield batch
+        def slices() -> Iterator[pa.Table]:
+            for table in spool.take(places):
+                self._stop_if_cancelled()
+                yield table
+
+        schema = self._store.with_features(spool.schema)
+        return self._store.parts.write(rows, schema, slices(), spool.scratch_if_large())
+
+    def _stop_if_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise Cancelled
+
+
+def _groups(segments: Sequence[Segment], max_bytes: int) -> Iterator[Sequence[Segment]]:
+    return (segments[span] for span in spans_within(np.array([each.size for each in segments]), max_bytes))

@@ -1,4 +1,4 @@
-"""Arrow tables of output rows: their outcomes, one copy of each, and input order."""
+"""Arrow tables of output rows: their outcomes, one copy of each, and slices of bounded size."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -109,26 +109,14 @@ def one_copy(tables: Sequence[pa.Table], rows: range, error: str = "error") -> p
     return pa.concat_tables(table if table.schema == schema else table.cast(schema) for table in kept)
 
 
-def in_order(table: pa.Table, order: np.ndarray) -> Iterator[pa.Table]:
-    """`table.take(order)` in bounded slices. Arrow's own joins a column's chunks, which fails past 2 GB."""
-    batches = table.to_batches()
-    starts = np.cumsum([0, *map(len, batches)])
-
-    def gather(wanted: np.ndarray) -> Iterator[pa.Table]:
-        ascending = np.sort(wanted)
-        groups = np.split(ascending, np.searchsorted(ascending, starts[1:-1]))
-        taken = pa.Table.from_batches(
-            batches[n].take(group - starts[n]) for n, group in enumerate(groups) if len(group)
-        )
-        if len(wanted) == 1 or taken.nbytes <= 2 * BATCH_BYTES:
-            yield taken.take(np.searchsorted(ascending, wanted))
-            return
-        del taken
-        for half in np.array_split(wanted, 2):
-            yield from gather(half)
-
-    for wanted in np.array_split(order, min(len(order), table.nbytes // BATCH_BYTES + 1)):
-        yield from gather(wanted)
+def spans_within(sizes: np.ndarray, max_bytes: float) -> Iterator[slice]:
+    """Consecutive items that together take at most `max_bytes`, or a single one that takes more."""
+    ends = np.cumsum(sizes)
+    start = 0
+    while start < len(sizes):
+        stop = max(int(np.searchsorted(ends, ends[start] - sizes[start] + max_bytes, "right")), start + 1)
+        yield slice(start, stop)
+        start = stop
 
 
 def without_views(table: pa.Table) -> pa.Table:

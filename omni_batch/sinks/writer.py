@@ -5,6 +5,7 @@ import queue
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from types import TracebackType
 from typing import Self
@@ -12,6 +13,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.budget import Budget
 from omni_batch.errors import RunError
 from omni_batch.sinks.layout import overlap
 from omni_batch.sinks.sealing import Cancelled, Sealer
@@ -20,7 +22,10 @@ from omni_batch.sinks.tables import indices, within, without_views
 
 FLUSH_INTERVAL_S = 1.0
 FLUSH_BYTES = 32 << 20
+# However large the budget: rows that are not yet durable are computed again after a crash.
 MAX_UNWRITTEN_BYTES = 256 << 20
+# Rows on their way to the journal are joined, split by part and encoded, and a store's client may copy them.
+_COPIES = 4
 COMPACT_EVERY = 32  # segments of one part
 # Together well within the 10 s that a signal allows, even if storage does not answer.
 _LAST_FLUSH_TIMEOUT_S = 5.0
@@ -30,12 +35,15 @@ log = logging.getLogger(__name__)
 
 
 class Writer:
-    def __init__(self, store: Store, rows: range, retry_errors: bool) -> None:
+    def __init__(self, store: Store, rows: range, retry_errors: bool, budget: Budget) -> None:
         self.rows = rows
         self.retry_errors = retry_errors
         self.is_open = False
         self._store = store
-        self._sealer = Sealer(store, rows)
+        self._account = budget.unwritten
+        self._sealer = Sealer(store, rows, budget.sealing)
+        # A good size for `add`: one such table can be made while another is written.
+        self.table_bytes = min(FLUSH_BYTES, self._account.limit // _COPIES // 2)
         self._pieces: list[Piece] = []
         self._starts = np.zeros(0, np.int64)
         self._changed = threading.Condition()  # guards the seven below
@@ -92,17 +100,19 @@ class Writer:
             raise ValueError(f"rows {index.min()} to {index.max()} are not all within {self.rows}.")
         numbers = self._piece_numbers(index)
         masks = {n: self._mask(n) for n in np.unique(numbers).tolist()}
+        size = table.nbytes
+        self._wait_for_room(size)
         with self._changed:
             self._changed.wait_for(lambda: self._failure or self._unwritten_bytes < MAX_UNWRITTEN_BYTES)
             self._raise_failure()
             self._buffer.append(table)
-            self._unwritten_bytes += table.nbytes
+            self._unwritten_bytes += size
             for number, mask in masks.items():
                 if number not in self._finished:
                     self._missing.setdefault(number, mask)[
                         index[numbers == number] - self._starts[number]
                     ] = False
-            if self._unwritten_bytes >= FLUSH_BYTES:
+            if self._flush_is_due():
                 self._changed.notify_all()
 
     def flush(self) -> None:
@@ -120,6 +130,14 @@ class Writer:
                 index = np.flatnonzero(self._mask(number)) + piece.rows.start
                 if len(index := index[(index >= rows.start) & (index < rows.stop)]):
                     yield index
+
+    def _wait_for_room(self, size: int) -> None:
+        if not self._account.try_take(_COPIES * size):
+            with self._changed:
+                self._hurry = True
+                self._changed.notify_all()
+            with suppress(CancelledError):  # a thread has failed, and `add` says why
+                self._account.take(_COPIES * size)
 
     def _mask(self, number: int) -> np.ndarray:
         piece = self._pieces[number]
@@ -149,12 +167,14 @@ class Writer:
                     del self._missing[number]
             if tables:
                 self._write(without_views(pa.concat_tables(tables)))
+                tables.clear()
+                self._account.release(_COPIES * size)
                 with self._changed:
                     self._unwritten_bytes -= size
                     self._changed.notify_all()
 
     def _flush_is_due(self) -> bool:
-        return self._closing or self._hurry or self._unwritten_bytes >= FLUSH_BYTES
+        return self._closing or self._hurry or self._unwritten_bytes >= self.table_bytes
 
     def _write(self, table: pa.Table) -> None:
         if table.nbytes <= 4 * FLUSH_BYTES:
@@ -190,6 +210,7 @@ class Writer:
             with self._changed:
                 self._failure = self._failure or error
                 self._changed.notify_all()
+            self._account.close()
 
     def _raise_failure(self) -> None:
         if self._failure:

@@ -1,5 +1,6 @@
 import errno
 import os
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from omni_batch.budget import Budget
 from omni_batch.errors import RunError, Stopped
-from omni_batch.sinks import folder, tables
+from omni_batch.sinks import folder, spool
 from omni_batch.sinks.lease import lease
 from omni_batch.sinks.ledger import INDEX, Ledger, Progress
 from omni_batch.sinks.parts import Parts
@@ -191,8 +193,44 @@ def test_an_earlier_stage_is_read_back_and_stays_out_of_data(tmp_path):
         next(Ledger(plan, 1).read(range(24)))
 
 
+@pytest.fixture
+def no_memory(monkeypatch):
+    """Every part is sealed by way of scratch files, a few rows at a time."""
+
+    def budget(run):
+        budget = Budget(run)
+        budget.sealing.limit = 400
+        return budget
+
+    monkeypatch.setattr("omni_batch.sinks.ledger.Budget", budget)
+
+
 @pytest.mark.parametrize("format", ["parquet", "arrow"])
-def test_awkward_kept_columns_survive_sealing_and_retrying(tmp_path, format):
+@pytest.mark.usefixtures("no_memory")
+def test_a_part_too_large_for_memory_is_sealed_and_retried_like_any_other(tmp_path, storage, format):
+    plan = planned(tmp_path, output={**storage, "format": format, "part_rows": 20})
+    failing = set(random.Random(0).sample(range(24), 9))
+    work(plan, failing=failing, samples=3)
+    assert output(plan) == expected(24, failing, samples=3)
+    work(plan, samples=3, retry_errors=True)
+    assert output(plan) == expected(24, samples=3) and not segments(plan)
+    assert Ledger(plan, 0).progress()[:3] == (24, 0, 72)
+
+
+@pytest.mark.usefixtures("no_memory")
+def test_with_no_room_for_scratch_files_the_job_stops_and_loses_nothing(tmp_path, monkeypatch):
+    plan = planned(tmp_path, rows=10)
+    with monkeypatch.context() as full, pytest.raises(RunError, match=r"No space left.*TMPDIR"):
+        full.setattr(spool.Spool, "_scratch", lambda self: "/dev/full")
+        work(plan)
+    assert work(plan) == [] and output(plan) == expected(10)
+
+
+@pytest.mark.parametrize("format", ["parquet", "arrow"])
+@pytest.mark.parametrize("fits", [True, False])
+def test_awkward_kept_columns_survive_sealing_and_retrying(tmp_path, request, format, fits):
+    if not fits:
+        request.getfixturevalue("no_memory")
     plan = planned(tmp_path, rows=4, output={"format": format})
 
     def awkward(index, failing=()):
@@ -213,7 +251,7 @@ def test_awkward_kept_columns_survive_sealing_and_retrying(tmp_path, format):
 
 
 def test_a_large_part_is_ordered_in_bounded_slices(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "BATCH_BYTES", 10_000)
+    monkeypatch.setattr(spool, "BATCH_BYTES", 10_000)
     plan = planned(tmp_path, 100, output={"part_rows": 100})
     blobs = [bytes([index]) * (9000 if index < 10 else 10) for index in range(100)]
     table = pa.table({INDEX: range(100), "blob": blobs, "error": pa.nulls(100, pa.string())})
