@@ -5,10 +5,11 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count, groupby
-from typing import Any
+from itertools import count, groupby, pairwise
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 from blake3 import blake3
 
@@ -26,11 +27,13 @@ ROW_OVERHEAD_BYTES = 800
 MAX_CARRIED_BYTES = 1 << 30
 # A batch goes to one render process. Larger ones cost less to send; smaller ones spread more evenly.
 BATCH_TASKS, BATCH_BYTES = 64, 256 << 10
+# A block's memory is freed in this many steps, each of this many bytes or more, as its tasks leave.
+SECTIONS, SECTION_BYTES = 32, 1 << 20
 
 _task_ids = count()
 
-# Called as a block fills, with the share filled. It may wait, to hold the reading back.
-Pace = Callable[[float], None]
+# Called before each read, with the block that is filling. It may wait, to hold the reading back.
+Pace = Callable[["Block"], None]
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +46,7 @@ class Task:
     num_bytes: int = 0
     carried: pa.Table = None  # shared by a batch, so that one slow task does not hold on to its whole block
     id: int = field(default_factory=_task_ids.__next__)
+    result_bytes: int = 0  # in memory, once there is a result
 
     @property
     def valid_prompt(self) -> Prompt:
@@ -57,7 +61,7 @@ def request_digest(prompt: Prompt, salt: bytes) -> tuple[str, int]:
     parts = (prompt.messages, prompt.text, prompt.token_ids, prompt.embeds, prompt.text_pair, media)
     options = (prompt.tools, prompt.chat_template_kwargs, prompt.sampling, prompt.adapter, prompt.extras)
     encoded = msgspec.msgpack.encode((parts, options), enc_hook=repr)
-    return blake3(salt + encoded).hexdigest(16), len(encoded)
+    return blake3(salt).update(encoded).hexdigest(16), len(encoded)
 
 
 def sampling_option(stage: Stage, prompt: Prompt | RowError, key: str, default: Any = None) -> Any:
@@ -70,6 +74,34 @@ def is_deterministic(stage: Stage, prompt: Prompt) -> bool:
     return stage.task != "generate" or temperature == 0
 
 
+def held_bytes(tasks: list[Task], carried: pa.Table) -> int:
+    """The memory that these tasks keep alive."""
+    prompts = (task.prompt for task in tasks if isinstance(task.prompt, Prompt))
+    media = {id(each): each for prompt in prompts for each in prompt.media}
+    return (
+        sum(task.num_bytes + ROW_OVERHEAD_BYTES for task in tasks)
+        + sum(map(_content_bytes, media.values()))
+        + table_bytes(carried)
+    )
+
+
+def table_bytes(taken: pa.Table) -> int:
+    """Without dictionaries, which all the tables that were taken from one share."""
+    return sum(
+        each.get_total_buffer_size() for each in taken.columns if not pa.types.is_dictionary(each.type)
+    )
+
+
+def _content_bytes(media: Media) -> int:
+    return len(media.content.data if isinstance(media.content, Tensor) else media.content or b"")
+
+
+class _Section(NamedTuple):
+    batches: deque[list[Task]]
+    carried: pa.Table  # in the order of the batches
+    weight: int
+
+
 class Block:
     """The rows that are in view together, still undecoded."""
 
@@ -79,7 +111,7 @@ class Block:
         self._tasks: list[Task] = []
         self._by_digest: dict[str, Task] = {}
         self._media: dict[Media, Media] = {}
-        self._groups: deque[list[Task]] = deque()
+        self._sections: deque[_Section] = deque()
         self.num_rows = self.num_bytes = self.carried_bytes = 0
         self.share_left = 1.0
 
@@ -108,16 +140,30 @@ class Block:
 
     def arrange(self) -> None:
         """Fix the order of the tasks. Nothing is added after this."""
-        self._groups = deque(_ordered_groups(self._stage, self._tasks))
-        self._tables = [pa.concat_tables(self._tables).combine_chunks()]
+        batches = list(_batched(_ordered_groups(self._stage, self._tasks)))
+        carried, self._tables = pa.concat_tables(self._tables).combine_chunks(), []
         self._tasks, self._by_digest, self._media = [], {}, {}
+        sections = min(SECTIONS, self.num_bytes // SECTION_BYTES + 1, len(batches))
+        for start, stop in pairwise(np.linspace(0, len(batches), sections + 1).astype(int).tolist()):
+            tasks = [task for batch in batches[start:stop] for task in batch]
+            rows = carried.take(np.array([position for task in tasks for position in task.positions], int))
+            self._sections.append(_Section(deque(batches[start:stop]), rows, held_bytes(tasks, rows)))
 
     def batches(self) -> Iterator[list[Task]]:
-        """Prompts are let go as their batches leave."""
-        for batch in _batched(self._groups.popleft() for _ in range(len(self._groups))):
-            carried = self._tables[0].take([position for task in batch for position in task.positions])
+        """The block lets go of its rows as their batches leave, and `num_bytes` falls to 0."""
+        while self._sections:
+            share = self._sections[0].weight / sum(section.weight for section in self._sections)
+            yield from self._leaving(self._sections.popleft())
+            self.num_bytes -= round(self.num_bytes * share)
+
+    def _leaving(self, section: _Section) -> Iterator[list[Task]]:
+        start = 0
+        while section.batches:
+            batch = section.batches.popleft()
+            stop = start + sum(len(task.positions) for task in batch)
+            carried = section.carried.take(np.arange(start, stop))  # a slice would keep the section alive
             self.share_left -= len(carried) / self.num_rows
-            places = count()
+            start, places = stop, count()
             for task in batch:
                 task.carried, task.positions = carried, [next(places) for _ in task.positions]
             yield batch
@@ -129,8 +175,7 @@ class Block:
         for media in prompt.media:
             if (key := replace(media, content=None)) not in self._media:
                 self._media[key] = media
-                content = media.content.data if isinstance(media.content, Tensor) else media.content
-                self.num_bytes += len(content or b"")
+                self.num_bytes += _content_bytes(media)
         return replace(prompt, media=tuple(self._media[replace(each, content=None)] for each in prompt.media))
 
 
@@ -140,7 +185,7 @@ def blocks(
     salt: bytes,
     max_rows: int,
     max_bytes: int,
-    pace: Pace = lambda filled: None,
+    pace: Pace = lambda block: None,
 ) -> Iterator[Block]:
     block = Block(stage, salt)
     for carried, prompts in inputs:
@@ -149,12 +194,12 @@ def blocks(
             yield block
             block = Block(stage, salt)
         block.add(carried, prompts)
-        if (filled := max(block.num_rows / max_rows, block.num_bytes / max_bytes)) < 1:
-            pace(filled)
-            continue
-        block.arrange()
-        yield block
-        block = Block(stage, salt)
+        del carried, prompts  # or they would stay in memory while reading waits
+        if block.num_rows >= max_rows or block.num_bytes >= max_bytes:
+            block.arrange()
+            yield block
+            block = Block(stage, salt)
+        pace(block)
     if block.num_rows:
         block.arrange()
         yield block

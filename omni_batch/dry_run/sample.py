@@ -5,17 +5,18 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import TypeVar
 
 import numpy as np
 
+from omni_batch.budget import Account
+from omni_batch.media.reservation import NoRoom, Reservation
 from omni_batch.plan import Plan
 from omni_batch.records import Media
-from omni_batch.runner.feed import fetch_media, rows_in_view, source_fetcher
+from omni_batch.runner.feed import fetch_media, source_fetcher
 from omni_batch.runner.inputs import Inputs, read_inputs
 from omni_batch.runner.stage import request_salt
-from omni_batch.schedule import Task, blocks
+from omni_batch.schedule import Block, Task
 from omni_batch.sinks.columns import kept_columns
 from omni_batch.sinks.ledger import INDEX
 
@@ -24,7 +25,7 @@ T = TypeVar("T")
 # Rows that share an image or a document are neighbours as a rule, and single rows would not show that.
 RUNS, RUN_ROWS = 32, 32
 FIRST_ROWS = 3
-MAX_BYTES = 256 << 20
+MAX_BYTES = 256 << 20  # of rows, and again of fetched media; less if run.lookahead_mb is
 READ_S, FETCH_S = 30, 15
 FETCH_THREADS = 16
 
@@ -41,24 +42,24 @@ class Sample:
 def read_sample(plan: Plan) -> Sample:
     job, salt = plan.job, request_salt(plan, 0)
     rows = job.run.rows_of(plan.source.num_rows)
-    inputs = list(_first_stage_inputs(plan, _runs(plan, rows)))
-    tasks = [
-        task
-        for block in blocks(inputs, job.stages[0], salt, rows_in_view(plan), job.run.lookahead_mb << 20)
-        for batch in block.batches()
-        for task in batch
-    ]
+    max_bytes = min(MAX_BYTES, job.run.lookahead_mb << 20)
+    block, kept_bytes = Block(job.stages[0], salt), 0
+    for carried, prompts in _first_stage_inputs(plan, _runs(plan, rows, max_bytes)):
+        block.add(carried, prompts)
+        kept_bytes += carried.drop_columns(INDEX).nbytes
+        if block.num_bytes >= max_bytes:
+            break
+    if block.num_rows:
+        block.arrange()
+    tasks = [task for batch in block.batches() for task in batch]
     tasks.sort(key=lambda task: task.carried[INDEX][task.positions[0]].as_py())
     tasks = _shuffled(tasks, after=FIRST_ROWS)
-    kept_bytes = sum(carried.drop_columns(INDEX).nbytes for carried, _ in inputs)
-    return Sample(
-        rows, sum(len(prompts) for _, prompts in inputs), kept_bytes, tasks, _fetch(plan, tasks, salt)
-    )
+    return Sample(rows, block.num_rows, kept_bytes, tasks, _fetch(plan, tasks, salt, Account(max_bytes)))
 
 
-def _runs(plan: Plan, rows: range) -> list[range]:
+def _runs(plan: Plan, rows: range, max_bytes: int) -> list[range]:
     stored = sum(file.num_bytes for file in plan.source.files) // max(plan.source.num_rows, 1)
-    wanted = max(min(RUNS * RUN_ROWS, MAX_BYTES // max(stored, 1)), FIRST_ROWS)
+    wanted = max(min(RUNS * RUN_ROWS, max_bytes // max(stored, 1)), FIRST_ROWS)
     if len(rows) <= wanted:
         return [rows] if rows else []
     length = max(wanted // RUNS, FIRST_ROWS)
@@ -86,21 +87,30 @@ def _first_stage_inputs(plan: Plan, runs: list[range]) -> Iterator[Inputs]:
             return
 
 
-def _fetch(plan: Plan, tasks: list[Task], salt: bytes) -> int:
+def _fetch(plan: Plan, tasks: list[Task], salt: bytes, account: Account) -> int:
     """Fetch the media of the leading tasks, within limits of time and memory. Returns how many tasks."""
-    fetcher, sizes = source_fetcher(plan), []
+    fetcher = source_fetcher(plan)
+    found: dict[Media, Media] = {}
 
-    @cache
-    def fetched(media: Media) -> Media:
-        media = fetcher.fetch(media)
-        sizes.append(len(media.content) if isinstance(media.content, bytes) else 0)
-        return media
+    def complete(task: Task) -> bool:
+        reservation = Reservation(fetcher.fetch, account)
 
-    complete = partial(fetch_media, fetch=fetched, salt=salt)
+        def fetch(media: Media) -> Media:
+            return found.get(media) or found.setdefault(media, reservation.fetch(media))
+
+        try:
+            fetch_media(task, fetch, salt)
+        except NoRoom:
+            return False
+        finally:
+            reservation.finish(kept=reservation.used)
+        return True
+
     deadline = time.monotonic() + FETCH_S
+    done = sum(map(complete, tasks[:1]))  # alone, so that it has room whatever its size
     with ThreadPoolExecutor(FETCH_THREADS) as pool:
-        for start in range(0, len(tasks), FETCH_THREADS):
-            if start and (sum(sizes) > MAX_BYTES or time.monotonic() > deadline):
-                return start
-            list(pool.map(complete, tasks[start : start + FETCH_THREADS]))
-    return len(tasks)
+        for stop in range(FETCH_THREADS, len(tasks) + FETCH_THREADS, FETCH_THREADS):
+            done += [*pool.map(complete, tasks[done:stop]), False].index(False)
+            if done < stop or account.held > account.limit or time.monotonic() > deadline:
+                break
+    return done

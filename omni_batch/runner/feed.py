@@ -3,16 +3,22 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import partial
 
+import pyarrow as pa
+
+from omni_batch.budget import Budget
 from omni_batch.errors import RowError
 from omni_batch.media.fetch import Fetcher
+from omni_batch.media.reservation import BoundedFetcher
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Prompt
-from omni_batch.schedule import Block, Pace, Task, request_digest
+from omni_batch.runner.admission import Admission, Batch
+from omni_batch.schedule import Block, Task, blocks, held_bytes, request_digest
+from omni_batch.worker.messages import Widths
 
 # Batches being fetched or ready. At 100 ms a URL, that is about 500 a second.
 DEPTH = 48
@@ -34,61 +40,93 @@ def source_fetcher(plan: Plan) -> Fetcher:
 
 
 class Feed:
-    def __init__(self, blocks: Callable[[Pace], Iterator[Block]], fetcher: Fetcher, salt: bytes) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        number: int,
+        inputs: Iterable[tuple[pa.Table, list[Prompt | RowError]]],
+        salt: bytes,
+        budget: Budget,
+    ) -> None:
+        stage = plan.job.stages[number]
         self.exhausted = False
-        self._fetcher, self._salt = fetcher, salt
-        self._ready: queue.SimpleQueue[list[Task] | BaseException | None] = queue.SimpleQueue()
+        self.admission = Admission(plan.job, stage, budget)
+        self._budget, self._salt, self._max_rows = budget, salt, rows_in_view(plan)
+        self._fetcher = BoundedFetcher(source_fetcher(plan).fetch, budget.fetched)
+        self._ready: queue.SimpleQueue[Batch | BaseException | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(DEPTH)
         self._pool = ThreadPoolExecutor(DEPTH, "fetch")
         self._closed = False
         self._leaving: Block | None = None
-        work = (self._produce, blocks(self._pace))
+        self._filled_bytes = 0  # counted so far, of the block that is being read
+        max_bytes = int(budget.lookahead.limit * (1 - OVERLAP))
+        work = (self._produce, blocks(inputs, stage, salt, self._max_rows, max_bytes, self._pace))
         threading.Thread(target=self._reporting_failure, args=work, daemon=True).start()
 
-    def get(self) -> list[Task] | None:
-        """The next batch, or None if there is none just now."""
-        if self._ready.empty():
-            return None
-        item = self._ready.get()
-        if isinstance(item, BaseException):
-            raise item
-        self.exhausted = item is None
-        self._room.release()
-        return item
+    def get(self, widths: Widths, is_idle: bool) -> list[Task] | None:
+        """The next tasks, or None if just now there are none, or no memory for them."""
+        if not self.admission.waiting and not self._ready.empty():
+            item = self._ready.get()
+            if isinstance(item, BaseException):
+                raise item
+            self.exhausted, self.admission.waiting = item is None, item
+            if item and item.lookahead_bytes:  # once for a batch that was fetched in several groups
+                self._room.release()
+        return (self.admission.waiting and self.admission.admit(widths, is_idle)) or None
 
     def close(self) -> None:
         self._closed = True
         self._room.release(DEPTH)
+        self._budget.lookahead.close()
+        self._budget.fetched.close()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _produce(self, blocks: Iterator[Block]) -> None:
         upcoming: Future[Block | None] = self._pool.submit(next, blocks, None)
         while (block := upcoming.result()) is not None:
-            self._leaving = block
+            self._count(block)
+            self._leaving, self._filled_bytes = block, 0
             upcoming = self._pool.submit(next, blocks, None)  # read while this one is being computed
-            for batch in block.batches():
-                self._room.acquire()
-                if self._closed:
-                    return
-                if any(map(_lacks_media, batch)):  # a slow URL holds up its own batch only
-                    self._pool.submit(self._reporting_failure, self._fetch, batch)
-                else:
-                    self._ready.put(batch)
+            self._hand_out(block)
         self._pool.shutdown()
         self._ready.put(None)
 
-    def _pace(self, filled: float) -> None:
-        """The next block grows only as the one before it empties."""
+    def _hand_out(self, block: Block) -> None:
+        account, counted = self._budget.lookahead, block.num_bytes
+        for tasks in block.batches():
+            batch = Batch(tasks, held_bytes(tasks, tasks[0].carried))
+            account.charge(batch.lookahead_bytes)
+            if block.num_bytes < counted:
+                account.release(counted - block.num_bytes)
+                counted = block.num_bytes
+            self._room.acquire()
+            if self._closed:
+                raise CancelledError
+            if any(map(_lacks_media, tasks)):  # a slow URL holds up its own batch only
+                self._pool.submit(self._reporting_failure, self._fetch, batch)
+            else:
+                self._ready.put(batch)
+        account.release(counted)
+
+    def _count(self, block: Block) -> None:
+        self._budget.lookahead.charge(block.num_bytes - self._filled_bytes)
+        self._filled_bytes = block.num_bytes
+
+    def _pace(self, block: Block) -> None:
+        """The next block grows only as the one before it empties, in rows and in bytes."""
+        self._count(block)
+        filled = block.num_rows / self._max_rows
         while self._leaving and self._leaving.share_left + filled > 1 + OVERLAP and not self._closed:
             time.sleep(0.01)
-        if self._closed:
-            raise CancelledError
+        self._budget.lookahead.take(0, own=block.num_bytes)
 
-    def _fetch(self, batch: list[Task]) -> None:
-        fetch = cache(self._fetcher.fetch)
-        for task in batch:
-            fetch_media(task, fetch, self._salt)
-        self._ready.put(batch)
+    def _fetch(self, batch: Batch) -> None:
+        for tasks, size in self._fetcher.complete(batch.tasks, partial(fetch_media, salt=self._salt)):
+            carried = tasks[0].carried.slice(0)  # the same rows, as a table of this group's own
+            for task in tasks:
+                task.carried = carried
+            self._ready.put(Batch(tasks, 0 if batch.tasks else batch.lookahead_bytes, size))
+            del tasks, task  # or they would stay in memory while the next group waits
 
     def _reporting_failure(self, work: Callable[..., None], argument: object) -> None:
         try:

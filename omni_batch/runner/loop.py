@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from omni_batch.errors import RunError
 from omni_batch.records import Prompt, Result
@@ -35,18 +36,20 @@ class Loop:
         self._worker = start_worker()
         self._in_flight: dict[int, Task] = {}
         self._finished: Finished = []
+        self._feed: Feed
 
     def run(self, feed: Feed) -> None:
-        recovery, committed = self._recovery, time.monotonic()
+        self._feed, recovery, committed = feed, self._recovery, time.monotonic()
         while not feed.exhausted or self._in_flight or recovery.has_work or not self._worker.widths:
-            self._dispatch(feed)
+            self._dispatch()
+            # Committing frees the memory that waiting tasks need.
+            if feed.admission.is_full or time.monotonic() - committed > COMMIT_INTERVAL_S:
+                self.commit()
+                committed = time.monotonic()
             try:
                 self._collect()
             except WorkerLost as lost:
                 self._recover(lost)
-            if time.monotonic() - committed > COMMIT_INTERVAL_S:
-                self.commit()
-                committed = time.monotonic()
             self._meter.show(self._worker.loaded)
         if cause := recovery.undecided_cause:
             raise RunError(f"{cause}, and no row has succeeded since.")
@@ -56,10 +59,12 @@ class Loop:
         if self._finished and self._worker.widths:
             finished, self._finished = self._finished, []
             self._commit(self._worker.widths, finished)
+            self._feed.admission.release(finished)
 
-    def _dispatch(self, feed: Feed) -> None:
+    def _dispatch(self) -> None:
         while self._worker.widths and self._worker.has_room and len(self._finished) < MAX_UNCOMMITTED:
-            if not (batch := self._recovery.next_batch(feed.get, is_idle=not self._in_flight)):
+            fresh = partial(self._feed.get, self._worker.widths, not (self._in_flight or self._finished))
+            if not (batch := self._recovery.next_batch(fresh, is_idle=not self._in_flight)):
                 return
             for part in rebatched(batch):
                 self._submit(part)
@@ -86,6 +91,7 @@ class Loop:
                 self._finish(self._recovery.note_success(good))
 
     def _finish(self, finished: Finished) -> None:
+        self._feed.admission.note_results(finished)
         self._finished += finished
         for task, result in finished:
             self._meter.count(result, len(task.positions))

@@ -10,10 +10,11 @@ from omni_batch.config import Job, Stage
 from omni_batch.plan import Plan
 from omni_batch.records import Filtered, Result
 from omni_batch.runner.derived import Columns, with_derived
-from omni_batch.schedule import Task, sampling_option
+from omni_batch.schedule import Task, sampling_option, table_bytes
 from omni_batch.secrets import redactor
 from omni_batch.sinks.columns import identity_fields, output_schema, result_columns, stage_fields
 from omni_batch.sinks.ledger import INDEX
+from omni_batch.sinks.tables import spans_within
 from omni_batch.worker.messages import Widths
 
 # vLLM's own limit on `n`. A row that asks for more has failed, and gets one error row.
@@ -32,27 +33,49 @@ def row_identities(job: Job, batch: list[Task]) -> Iterator[str]:
         yield f"{files[task.positions[0]]}:{rows[task.positions[0]]}" if task.positions else ""
 
 
-def results_table(plan: Plan, number: int, widths: Widths, finished: Finished) -> pa.Table:
-    job, stage = plan.job, plan.job.stages[number]
+def results_tables(
+    plan: Plan, number: int, widths: Widths, finished: Finished, max_bytes: int
+) -> Iterator[pa.Table]:
+    """The output rows, in tables of about `max_bytes` or of one input row. Each is made when asked for."""
     by_batch: dict[int, Finished] = {}
     for task, result in finished:
         by_batch.setdefault(id(task.carried), []).append((task, result))
+    finished = [each for group in by_batch.values() for each in group]
+    for span in spans_within(np.array([task.result_bytes for task, _ in finished]), max_bytes):
+        yield from _copied_out(plan, number, widths, finished[span], max_bytes)
 
+
+def _copied_out(
+    plan: Plan, number: int, widths: Widths, finished: Finished, max_bytes: int
+) -> Iterator[pa.Table]:
+    """Each answer is converted once, and then copied for the rows that waited for it."""
+    job, stage = plan.job, plan.job.stages[number]
     redact = redactor(job)
-    tables, samples = [], []
-    sample_numbers: list[int] = []
-    for group in by_batch.values():
-        positions = []
-        for task, result in group:
-            answers = _samples(stage, task, result, redact)
-            for position in task.positions:
-                positions += [position] * len(answers)
-                samples += answers
-                sample_numbers += range(len(answers))
-        tables.append(group[0][0].carried.take(positions))
+    answers = [_samples(stage, task, result, redact) for task, result in finished]
+    own = pa.table(result_columns(job, stage, widths, [sample for each in answers for sample in each]))
+    tasks = [task for task, _ in finished]
+    tables = {id(task.carried): task.carried for task in tasks}
+    row_bytes = {key: table_bytes(table) / len(table) for key, table in tables.items()}
 
-    own = result_columns(job, stage, widths, samples)
-    return output_table(plan, number, pa.concat_tables(tables), sample_numbers, own)
+    # For each task:
+    batches = np.array([id(task.carried) for task in tasks])
+    counts = np.array([len(each) for each in answers])
+    firsts = np.cumsum(counts) - counts
+    sizes = np.array([task.result_bytes + 1.0 for task in tasks])
+    sizes = sizes * own.nbytes / sizes.sum() + counts * [row_bytes[id(task.carried)] for task in tasks]
+    # For each input row:
+    owners = np.repeat(np.arange(len(tasks)), [len(task.positions) for task in tasks])
+    positions = np.array([position for task in tasks for position in task.positions])
+
+    for span in spans_within(sizes[owners], max_bytes):
+        # For each output row:
+        rows = np.repeat(np.arange(span.start, span.stop), counts[owners[span]])
+        samples = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        by_batch = np.split(rows, np.flatnonzero(np.diff(batches[owners[rows]])) + 1)
+        carried = pa.concat_tables(tasks[owners[each[0]]].carried.take(positions[each]) for each in by_batch)
+        copies = own.take(firsts[owners[rows]] + samples)
+        columns = dict(zip(copies.column_names, copies.columns, strict=True))
+        yield output_table(plan, number, carried, samples, columns)
 
 
 def output_table(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from omni_batch.budget import window_bytes
 from omni_batch.config import Job
 from omni_batch.hardware import granted_memory_bytes
 from omni_batch.sinks.columns import included
@@ -34,7 +35,7 @@ class Workers:
             return worker
         self.close()
         memory = granted_memory_bytes() // self.sharers
-        window = job.run.window_mb << 20 if job.run.window_mb else memory // 4
+        window = window_bytes(job.run, self.sharers)
         rows = max(rows, self.expected_rows)
         rows = max(rows, ROWS_OF_A_KEPT_ENGINE) if _kept.get() else rows
         launch = Launch(EngineSpec.shared_by(job.stages[number:]), settings, later, rows, memory, window)
