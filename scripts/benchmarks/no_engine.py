@@ -1,7 +1,25 @@
-"""A worker whose engine answers at once, to measure everything else. Rendering is real."""
+"""A worker whose engine answers at once, to measure everything else. Rendering is real.
+
+Logprobs and unpooled states, where the job asks for them, are as large as a real engine's.
+"""
+
+import pickle
+import random
+
+import numpy as np
 
 from omni_batch.records import Result
 from omni_batch.worker.main import main
+
+
+def logprobs(tokens, alternatives):
+    rng = random.Random(0)
+
+    def entry(rank):
+        token = rng.randrange(50_000)
+        return {"token_id": token, "token": f"t{token}", "logprob": -rank * rng.random(), "rank": rank}
+
+    return [entry(1) | {"top": [entry(rank + 1) for rank in range(alternatives)]} for _ in range(tokens)]
 
 
 class NoEngine:
@@ -9,20 +27,38 @@ class NoEngine:
 
     def __init__(self, launch, renderer):
         self._arrived, self._results = [], []
+        stage = launch.settings.stage
+        self._unpooled = [name for name, each in stage.embeddings.items() if each.pool == "none"]
+        self._width = renderer.model_config.get_hidden_size()
+        self._tokens, self._logprobs = 4, None
+        if "logprobs" in launch.settings.include:
+            self._tokens = stage.sampling["max_tokens"]
+            self._logprobs = pickle.dumps(logprobs(self._tokens, stage.sampling["logprobs"]))
 
     def add(self, request):
         self._arrived.append(request)
 
     def step(self):
         arrived, self._arrived = self._arrived, []
-        for request in arrived:
-            counts = {"num_prompt_tokens": len(request.pieces[0]["prompt_token_ids"]), "num_output_tokens": 4}
-            self._results.append(Result(request.task_id, [{"generation": "A short answer.", **counts}]))
+        self._results += [Result(request.task_id, [self._sample(request)]) for request in arrived]
         return [request.task_id for request in arrived]
 
     def collect(self):
         results, self._results = self._results, []
         return results
+
+    def _sample(self, request):
+        length = len(request.pieces[0]["prompt_token_ids"])
+        sample = {
+            "generation": "A short answer.",
+            "num_prompt_tokens": length,
+            "num_output_tokens": self._tokens,
+        }
+        if self._logprobs:
+            sample["logprobs"] = pickle.loads(self._logprobs)  # objects of its own, as a real answer has
+        for name in self._unpooled:
+            sample[name] = np.full((length, self._width), request.task_id, np.float32)
+        return sample
 
 
 if __name__ == "__main__":
