@@ -10,6 +10,7 @@ import numpy as np
 
 from omni_batch.records import Result
 from omni_batch.worker.main import main
+from omni_batch.worker.messages import Report
 
 
 def logprobs(tokens, alternatives):
@@ -45,7 +46,7 @@ class NoEngine:
 
     def collect(self):
         results, self._results = self._results, []
-        return results
+        return Report(results)
 
     def _sample(self, request):
         length = len(request.pieces[0]["prompt_token_ids"])
