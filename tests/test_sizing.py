@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from omni_batch.plan.sizing import PART_BYTES, Tokens, column_bytes
+from omni_batch.plan.sizing import PART_BYTES, Tokens, column_bytes, whole_number
 from omni_batch.sinks.columns import result_columns
 from omni_batch.worker.messages import Widths
 from tests.sinks.jobs import make_job, planned
@@ -73,7 +73,6 @@ def test_logprobs_count_towards_a_parts_size_without_being_included_by_name(tmp_
     assert PART_BYTES / 2 < plan.part_rows * row["logprobs"].nbytes <= PART_BYTES
 
 
-@pytest.mark.parametrize("value", ["many", -5, float("nan"), [1]])
-def test_a_wrong_option_is_left_for_vllm_to_refuse(tmp_path, value):
-    sampling = dict.fromkeys(("max_tokens", "logprobs", "n"), value)
-    assert planned(tmp_path, output={"part_rows": None}, sampling=sampling).part_rows > 1
+@pytest.mark.parametrize("value", ["many", -5, 0, float("nan"), [1], 10**30, None])
+def test_a_rows_wrong_option_is_left_for_vllm_to_refuse(value):
+    assert whole_number(value, default=7) == 7
