@@ -6,6 +6,8 @@ from collections import deque
 from concurrent.futures import CancelledError
 from typing import Self
 
+import pyarrow as pa
+
 from omni_batch.config import RunConfig
 from omni_batch.hardware import granted_memory_bytes
 
@@ -94,7 +96,9 @@ def window_bytes(run: RunConfig, sharers: int = 1) -> int:
 
 
 def _return_large_blocks() -> None:
-    """Left to itself, glibc keeps freed blocks of up to 32 MB for each thread, far past any budget."""
+    """Left to itself, glibc keeps freed blocks of up to 32 MB for each thread, far past any budget. Arrow's
+    own allocator keeps another 100 MB or so."""
+    pa.set_memory_pool(pa.system_memory_pool())
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
     libc.mallopt(_TRIM_THRESHOLD, 2 << 20)
