@@ -171,7 +171,7 @@ def test_a_video_file_gives_a_frame_and_a_clip_a_player(tmp_path):
 def test_a_stalled_fetch_is_not_waited_for(tmp_path, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(previews, "FETCH_DEADLINE_S", 0)
-    monkeypatch.setattr(Fetcher, "fetch", lambda self, media: released.wait())
+    monkeypatch.setattr(Fetcher, "fetch", lambda self, media: released.wait() and media)
     page = report(tmp_path, {"image": ["a.png"]}, prompt={"user": "?", "images": "image"})
     released.set()
     assert "image, no preview" in page.text

@@ -18,12 +18,14 @@ from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError, RunError
 from omni_batch.media import web
 from omni_batch.media.identity import UuidLedger, with_content
+from omni_batch.media.reservation import reserve
 from omni_batch.media.web import printable
 from omni_batch.records import Media
 
 # Stores whose URLs name no host. Any other scheme would be a way round the address check.
 _STORES = ("s3", "gs", "gcs", "hf")
 _BAD_KEY = ("(InvalidRange)", "(KeyTooLongError)")  # S3 refuses any range of an empty file
+_SMALL_OBJECT_BYTES = 4 << 20
 _BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP, errno.EPERM)
 _FOLDERS_TRIED, _FILES_TRIED = 32, 12  # before a store that refuses them all is taken to be down
 
@@ -93,6 +95,7 @@ class Fetcher:
             if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
                 raise RowError("read", f"{printable(path)} is not a regular file.")
             self._check_size(status.st_size, path)
+            reserve(status.st_size)
             with open(path, "rb") as file:
                 return file.read()
         except ValueError as error:
@@ -136,7 +139,7 @@ class Fetcher:
             # Asked before the last attempt too, so that the end of an outage is not taken for a bad file.
             was_up = delay is None and is_own and self._is_up(store, path)
             try:
-                content = store.cat_file(path, start=0, end=self._max_bytes + 1)
+                content = self._download(store, path)
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 raise RowError("read", f"cannot read {printable(url)}: no such file.") from None
             except Exception as error:  # each store has exceptions of its own
@@ -168,6 +171,15 @@ class Fetcher:
         )
         others = chain([self._last_read] if self._last_read else [], listed)
         return _reads_any(read, islice((path for path in others if path != refused), _FILES_TRIED))
+
+    def _download(self, store: fsspec.AbstractFileSystem, path: str) -> bytes:
+        """Most objects are small, and take one request. A larger one is measured before it is read."""
+        reserve(_SMALL_OBJECT_BYTES)
+        content: bytes = store.cat_file(path, start=0, end=_SMALL_OBJECT_BYTES)
+        if len(content) < _SMALL_OBJECT_BYTES:
+            return content
+        reserve(min(store.size(path), self._max_bytes + 1))
+        return store.cat_file(path, start=0, end=self._max_bytes + 1)
 
     def _check_size(self, size: int, location: str) -> None:
         if size > self._max_bytes:

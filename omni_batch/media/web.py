@@ -17,6 +17,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from omni_batch.config.schema import Limits
 from omni_batch.errors import JobError, RowError
+from omni_batch.media.reservation import reserve
 
 RETRY_DELAYS_S = (0.5, 2.0)
 _MAX_REDIRECTS = 10
@@ -205,6 +206,7 @@ class Downloader:
         chunks: list[bytes] = []
         size = 0
         while size + (response.length_remaining or 0) <= self._limits.max_media_bytes:
+            reserve(size + (response.length_remaining or 0))
             chunk = response.read1(1 << 20, decode_content=True)
             self._seconds_to(deadline)
             if not chunk:

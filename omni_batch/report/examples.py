@@ -12,6 +12,7 @@ from omni_batch.records import Prompt
 from omni_batch.report.previews import Preview, previews
 from omni_batch.report.sample import Sample, evenly
 from omni_batch.runner.inputs import read_inputs
+from omni_batch.schedule import Block
 from omni_batch.sinks.columns import identity_fields
 
 MAX_EXAMPLES = 12
@@ -56,14 +57,17 @@ def examples(plan: Plan, sample: Sample) -> list[Example]:
 
 
 def _prompts(plan: Plan, indices: np.ndarray) -> dict[tuple[str, int], Prompt]:
-    """The first stage's, by source file and row."""
+    """The first stage's, by source file and row, as far as `run.lookahead_mb` holds them."""
     names = [field.name for field in identity_fields(plan.job)[:2]]
-    found = {}
+    found, held = {}, Block(plan.job.stages[0], b"")
     with suppress(RunError):  # answers without their prompts are still worth showing
         for carried, prompts in read_inputs(plan, 0, range(indices[0], indices[-1] + 1), [indices]):
             for file, row, prompt in zip(*carried.select(names).to_pydict().values(), prompts, strict=True):
                 if isinstance(prompt, Prompt):
                     found[file, row] = prompt
+            held.add(carried, prompts)
+            if held.num_bytes >= plan.job.run.lookahead_mb << 20:
+                break
     return found
 
 

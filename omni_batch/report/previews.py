@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image, ImageOps
 
+from omni_batch.budget import Account, Budget
 from omni_batch.config import Limits
 from omni_batch.errors import RowError, RunError
 from omni_batch.media.decode import image_of_array, open_container
 from omni_batch.media.fetch import Fetcher
+from omni_batch.media.reservation import NoRoom, Reservation
 from omni_batch.media.tensors import to_numpy
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Tensor
@@ -42,15 +44,16 @@ def previews(plan: Plan, items: Sequence[Media]) -> list[Preview]:
     job = plan.job
     limits = job.limits.model_copy(update={k: min(v, getattr(job.limits, k)) for k, v in _LIMITS.items()})
     fetcher = source_fetcher(replace(plan, job=job.model_copy(update={"limits": limits})))
-    return [_preview(media, limits) for media in _fetched(fetcher, items)]
+    return [_preview(media, limits) for media in _fetched(fetcher, Budget(job.run).in_flight, items)]
 
 
-def _fetched(fetcher: Fetcher, items: Sequence[Media]) -> list[Media]:
+def _fetched(fetcher: Fetcher, account: Account, items: Sequence[Media]) -> list[Media]:
+    """An item that comes too late, or finds no room in the account, stays without content."""
     found: dict[Media, Media] = {}
 
     def fetch(media: Media) -> None:
-        with suppress(RowError, RunError):
-            found[media] = fetcher.fetch(media)
+        with suppress(RowError, RunError, NoRoom):
+            found[media] = Reservation(fetcher.fetch, account).fetch(media)
 
     # Daemons, unlike a pool's threads, are not waited for at exit.
     absent = {media for media in items if media.content is None}

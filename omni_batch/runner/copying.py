@@ -10,7 +10,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.budget import Budget
 from omni_batch.errors import RowError
+from omni_batch.media.reservation import BoundedFetcher
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Prompt
 from omni_batch.reuse.claims import NO_COPY, Claims
@@ -40,14 +42,14 @@ class _Hashed(NamedTuple):
 
 
 class Copier:
-    def __init__(self, plan: Plan, number: int) -> None:
+    def __init__(self, plan: Plan, number: int, budget: Budget) -> None:
         self._plan, self._number, self._hashing = plan, number, plan.hashing(number)
         if plan.folder not in _indexes or _indexes[plan.folder].stage != number:
             _indexes.pop(plan.folder, None)  # its memory is needed
             _indexes[plan.folder] = Index(plan.job, number)
         self.index = _indexes[plan.folder]
         self._claims = Claims(plan, number, self.index, self._sampled_keys)
-        self._fetcher = source_fetcher(plan)
+        self._fetcher = BoundedFetcher(source_fetcher(plan).fetch, budget.fetched)
         self._known_otherwise: set[str] = set()  # requests to compute that the index has under another key
 
     def copy(self, pending: Iterable[np.ndarray], write: Callable[[pa.Table], None]) -> Iterator[int]:
@@ -134,7 +136,7 @@ class Copier:
 
         def digested(media: Media) -> Media | None:
             with suppress(RowError):  # the loop meets it again, and makes the error row
-                return replace(self._fetcher.fetch(media), content=None)
+                return self._fetcher.digested(media)
             return None
 
         wanted = {

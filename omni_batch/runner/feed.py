@@ -35,7 +35,12 @@ def rows_in_view(plan: Plan) -> int:
 def source_fetcher(plan: Plan) -> Fetcher:
     source, config = plan.source, plan.job.source
     return Fetcher(
-        source.media_root, source.is_remote, config.allowed_hosts, plan.job.limits, config.storage_options
+        source.media_root,
+        source.is_remote,
+        config.allowed_hosts,
+        plan.job.limits,
+        config.storage_options,
+        config.use_proxy,
     )
 
 

@@ -3,24 +3,24 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import partial
 from itertools import chain
 
 import numpy as np
 
+from omni_batch.budget import Budget
 from omni_batch.plan import Plan
 from omni_batch.reuse.claims import claimed_index
 from omni_batch.runner.copying import Copier
-from omni_batch.runner.feed import Feed, rows_in_view, source_fetcher
+from omni_batch.runner.feed import Feed
 from omni_batch.runner.inputs import read_inputs
 from omni_batch.runner.loop import Loop
 from omni_batch.runner.opening import Opening
 from omni_batch.runner.progress import Meter
 from omni_batch.runner.recovery import Recovery, harmless_prompt
-from omni_batch.runner.results import Finished, results_table, row_identities
+from omni_batch.runner.results import Finished, results_tables, row_identities
 from omni_batch.runner.turns import Turns
 from omni_batch.runner.workers import Workers
-from omni_batch.schedule import Task, blocks
+from omni_batch.schedule import Task
 from omni_batch.sinks.ledger import Ledger
 from omni_batch.worker.messages import Widths
 from omni_batch.worker.process import Worker
@@ -31,11 +31,12 @@ def run_stage(
 ) -> None:
     job, stage = plan.job, plan.job.stages[number]
     ledger, retry = Ledger(plan, number), job.run.retry_errors
-    with ledger.writer(rows, retry) as writer:
+    budget = Budget(job.run, workers.sharers)
+    with ledger.writer(rows, retry, budget) as writer:
         if not any(map(len, ledger.pending(rows, retry))):
             return
         meter.begin(stage.name, len(rows), ledger.progress(rows), retry, bool(job.run.reuse))
-        copier = Copier(plan, number) if job.run.reuse else None
+        copier = Copier(plan, number, budget) if job.run.reuse else None
         for count in copier.copy(ledger.pending(rows, retry), writer.add) if copier else ():
             meter.count_reused(count)
         pending = filter(len, ledger.pending(rows, retry))
@@ -46,7 +47,8 @@ def run_stage(
 
         def commit(widths: Widths, finished: Finished) -> None:
             started = time.monotonic()
-            writer.add(results_table(plan, number, widths, finished))
+            for table in results_tables(plan, number, widths, finished, writer.table_bytes):
+                writer.add(table)
             meter.note_write(time.monotonic() - started)
             if not meter.successes:
                 opening.note(finished)
@@ -58,7 +60,7 @@ def run_stage(
 
         recovery = Recovery(job.run.max_restarts, harmless_prompt(stage) if meter.successes else None)
         loop = Loop(start_worker, identities, commit, Turns(stage), recovery, meter)
-        with closing(_feed(plan, number, rows, chain([first], pending))) as feed:
+        with closing(_feed(plan, number, rows, chain([first], pending), budget)) as feed:
             try:
                 loop.run(feed)
             except BaseException:
@@ -88,14 +90,10 @@ def _seed_identities(plan: Plan, number: int, copier: Copier | None) -> Callable
     return identities
 
 
-def _feed(plan: Plan, number: int, rows: range, pending: Iterator[np.ndarray]) -> Feed:
-    job, hashing = plan.job, plan.hashing(number)
-    salt = hashing.salt
+def _feed(plan: Plan, number: int, rows: range, pending: Iterator[np.ndarray], budget: Budget) -> Feed:
+    hashing = plan.hashing(number)
     inputs = (
         (carried, list(map(hashing.prepared, prompts)))
         for carried, prompts in read_inputs(plan, number, rows, pending)
     )
-    in_view = partial(
-        blocks, inputs, job.stages[number], salt, rows_in_view(plan), job.run.lookahead_mb << 20
-    )
-    return Feed(in_view, source_fetcher(plan), salt)
+    return Feed(plan, number, inputs, hashing.salt, budget)

@@ -2,8 +2,8 @@
 
 import errno
 import glob
-import mmap
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -98,14 +98,16 @@ class Folder:
 
     def upload(self, name: str, local: str) -> None:
         """As `write`, from a local file that need not fit in memory."""
-        if self._is_object_store:
-            put = partial(self._fs.put_file, local, self._path(name))
-            self._attempt(f"write {name}", put, may_be_missing=False)
-        elif not os.path.getsize(local):  # which cannot be mapped
-            self.write(name, b"")
-        else:
-            with open(local, "rb") as file:
-                self.write(name, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+
+        def put() -> None:
+            if self.local_path:
+                self._put_local(name, Path(local), os.replace)
+            elif self._is_object_store:
+                self._fs.put_file(local, self._path(name))
+            else:
+                self._put_aside(name, partial(self._fs.put_file, local))
+
+        self._attempt(f"write {name}", put, may_be_missing=False)
 
     def create(self, name: str, data: bytes) -> bool:
         """Write a file unless it exists. Of several who try at once, the storage lets one succeed."""
@@ -188,19 +190,26 @@ class Folder:
             if self.local_path:
                 self._put_local(name, data, os.replace)
             else:
-                aside = f"{TEMPORARY}/{uuid.uuid4().hex}"
-                self._make_parent(aside)
-                self._make_parent(name)
-                self._fs.pipe_file(self._path(aside), bytes(data))
-                self._fs.mv(self._path(aside), self._path(name))
+                self._put_aside(name, partial(self._fs.pipe_file, value=bytes(data)))
 
-    def _put_local(self, name: str, data: Data, publish: Callable[[Path, Path], None]) -> None:
+    def _put_aside(self, name: str, put: Callable[[str], None]) -> None:
+        aside = f"{TEMPORARY}/{uuid.uuid4().hex}"
+        self._make_parent(aside)
+        self._make_parent(name)
+        put(self._path(aside))
+        self._fs.mv(self._path(aside), self._path(name))
+
+    def _put_local(self, name: str, data: Data | Path, publish: Callable[[Path, Path], None]) -> None:
         target, aside = Path(self._path(name)), Path(self._path(TEMPORARY), uuid.uuid4().hex)
         _make_directory(aside.parent)
         _make_directory(target.parent)
         try:
             with aside.open("wb") as file:
-                file.write(data)
+                if isinstance(data, Path):
+                    with data.open("rb") as source:
+                        shutil.copyfileobj(source, file)
+                else:
+                    file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             publish(aside, target)

@@ -12,7 +12,7 @@ from omni_batch.records import Prompt, Result
 from omni_batch.reuse import count_reusable
 from omni_batch.reuse.claims import NO_COPY, Claims
 from omni_batch.runner.copying import Copier
-from omni_batch.runner.results import results_table
+from omni_batch.runner.results import results_tables
 from omni_batch.runner.stage import _feed
 from omni_batch.runner.workers import Workers
 from omni_batch.sinks.ledger import Ledger
@@ -127,7 +127,7 @@ def test_media_are_known_by_content_and_not_by_path(job, tmp_path):
         (task, Result(task.id, [{"generation": task.prompt.media[0].content.decode()}])) for task in tasks
     ]
     with Ledger(old, 0).writer(range(2)) as writer:
-        writer.add(results_table(old, 0, Widths(), finished))
+        writer.add(*results_tables(old, 0, Widths(), finished, 1 << 20))
 
     (tmp_path / "a").rename(tmp_path / "moved")
     (tmp_path / "a").write_text("edited")
