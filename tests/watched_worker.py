@@ -1,12 +1,11 @@
 """The real worker, with a record of what it does and the faults that WATCHED_FAULT names.
 
-vLLM forks its engine's processes, which so inherit all this. WATCHED_FOLDER takes the record.
+vLLM's spawned processes import this module too. WATCHED_FOLDER takes the record.
 """
 
 import json
 import os
 import signal
-import threading
 from pathlib import Path
 
 from omni_batch.worker.main import main
@@ -29,16 +28,12 @@ def order(name):
     return (FOLDER / name).exists() and not (FOLDER / name).unlink()
 
 
-def load_engine(launch, renderer):
+def watch():
     from vllm.multimodal.cache.lru import LruKeyReplicatedReceiverCache as Receiver
 
     from omni_batch.engine.capture import Capture
-    from omni_batch.engine.engine import Engine
     from omni_batch.engine.internals import WorkerHooks
     from omni_batch.engine.outputs import Outputs
-
-    worker = os.getpid()
-    os.register_at_fork(before=lambda: os.getpid() == worker and record("threads", threading.active_count()))
 
     def on_load(hooks):
         config = hooks.vllm_config
@@ -47,7 +42,7 @@ def load_engine(launch, renderer):
             in [k.__module__ for k in type(hooks.model_runner).__mro__],
             "executor": config.parallel_config.distributed_executor_backend,
             "async": config.scheduler_config.async_scheduling,
-            "own_process": os.getpid() != worker,
+            "spawned": __name__ == "__mp_main__",
         }
         record("layout", layout)
 
@@ -77,8 +72,16 @@ def load_engine(launch, renderer):
     before(Receiver, "get_and_update_item", on_item)
     before(Capture, "record_states", on_states)
     before(Outputs, "columns", on_columns)
+
+
+def load_engine(launch, renderer):
+    from omni_batch.engine.engine import Engine
+
+    watch()
     return Engine(launch, renderer)
 
 
 if __name__ == "__main__":
     main(load_engine)
+else:
+    watch()

@@ -45,6 +45,8 @@ def worker_environment(scratch: str, has_media: bool = False) -> dict[str, str]:
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "VLLM_MAX_STOP_STRINGS": "1024",  # its default, 4, guards a server against strangers
+        # A forked engine would inherit locks and OpenMP's pool without their threads, and could hang.
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "GLIBC_TUNABLES": ALLOCATOR,
         # Where torch keeps compiled kernels between runs, were TMPDIR not changed below.
         "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}",

@@ -71,8 +71,6 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
     launch: Launch = control.receive()
     # Importing vLLM makes millions of objects that live for good, so collecting among them is wasted time.
     gc.disable()
-    from vllm import envs
-
     from omni_batch.engine.checks import checked_renderer, checked_widths
     from omni_batch.engine.engine import Engine
     from omni_batch.engine.media_cache import size_media_cache
@@ -90,15 +88,8 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
     # Twice what can run, so that the scheduler always has a request to put in a freed place.
     max_rows = 2 * renderer.config.scheduler_config.max_num_seqs
     window = Window(max_rows, launch.window_bytes, gathering_s(), cache_bytes)
-    # vLLM forks its engine's process, where a lock that another thread held would stay locked for ever.
-    forks = envs.VLLM_ENABLE_V1_MULTIPROCESSING
-    if not forks:
-        window.fill_from(outboxes, control)
-    elif threading.active_count() > 1:
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    window.fill_from(outboxes, control)
     engine = (load_engine or Engine)(launch, renderer)
-    if forks:
-        window.fill_from(outboxes, control)
     for outbox in outboxes:
         with suppress(OSError):  # the runner sees that death too
             outbox.send(renderer.model_config.max_model_len)
@@ -126,7 +117,7 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
 
 def _fork_renderers(renderer: Any, launch: Launch, inboxes: list[Channel], control: Channel) -> list[Channel]:
     """Forked after the imports but before any thread or device exists, they start at once and share this
-    process's memory. Returns the channels that their requests come from."""
+    process's memory, and they render while the weights load. Returns the channels that their requests come from."""
     from omni_batch.engine.render import TENSOR_REDUCERS
 
     allowance = decoding_allowance(launch.memory_bytes, len(inboxes))

@@ -199,7 +199,7 @@ class Worker:
                 self._rendering[channel] = (time.monotonic(), works)
                 channel.send((self.settings, works))
                 self._events.put(Report(channel.receive()))
-                del self._rendering[channel]
+                del self._rendering[channel], works
         except OSError:
             time.sleep(0.5)  # a dead engine takes the render processes along, and its word should come first
             _, works = self._rendering.get(channel, (0, []))

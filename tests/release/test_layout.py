@@ -41,8 +41,7 @@ class TestText:
         (row,) = run_rows(job, [{"text": "x" * 400}], prompt={"truncate": "left"})
 
         (layout,) = recorded(watched, "layout")
-        assert layout == {"v2": True, "executor": "uni", "async": True, "own_process": True}
-        assert recorded(watched, "threads") == [1]
+        assert layout == {"v2": True, "executor": "uni", "async": True, "spawned": True}
         assert row["truncated"] and row["num_output_tokens"] == 3 and row["num_prompt_tokens"] < 200
 
     def test_a_killed_engine_is_replaced_and_no_answer_changes(self, job, run_rows, watched):

@@ -17,13 +17,11 @@ class GpuLayoutPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        """Undo what the CPU platform forces: spawning, a process for each rank, synchronous scheduling."""
+        """Undo what the CPU platform forces: a further process for a single rank, and synchronous scheduling."""
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
         chosen = parallel.distributed_executor_backend, scheduler.async_scheduling
-        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         super().check_and_update_config(vllm_config)
         parallel.distributed_executor_backend, scheduler.async_scheduling = chosen
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
         # The warm-up tries top-p sampling, whose CPU kernel in vLLM 0.36 is newer than those linked in.
         if os.environ.get("TRITON_INTERPRET"):
             vllm_config.kernel_config.enable_jit_warmup = False
