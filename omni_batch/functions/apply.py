@@ -58,6 +58,7 @@ class RowFunction:
             self._timeout_s,
             "function",
             self._key,
+            needs_signals=True,
         )
         changes: dict[int, Mapping[str, Any]] = {}
         for place, outcome in zip(places, outcomes, strict=True):

@@ -4,18 +4,22 @@ Nothing is timed row by row. A timer looks at the count of finished rows, ten ti
 """
 
 import ctypes
+import math
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from omni_batch.errors import ErrorStage, RowError
+from omni_batch.functions.main_thread import run_on_main_thread
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
 _CHECKS = 10
+_STEP_S = 0.05  # of work on the main thread, between its turns at feeding the engine
 _YEAR_S = 3e7  # timers refuse an infinite wait
 _MAX_MESSAGE_CHARS = 2000
 
@@ -25,9 +29,17 @@ class _Stalled(BaseException):
 
 
 def each_row(
-    call: Callable[[Item], T], items: Iterable[Item], timeout_s: float, stage: ErrorStage, what: str
+    call: Callable[[Item], T],
+    items: Sequence[Item],
+    timeout_s: float,
+    stage: ErrorStage,
+    what: str,
+    needs_signals: bool = False,
 ) -> list[T | RowError]:
-    """What `call` returns for each item, or the error in its place. `what` names `call` in messages."""
+    """What `call` returns for each item, or the error in its place. `what` names `call` in messages.
+
+    With `needs_signals`, the calls are made on the main thread where it offers that.
+    """
 
     def outcome(item: Item) -> T | RowError:
         try:
@@ -37,16 +49,30 @@ def each_row(
         except Exception as error:
             return row_error(stage, f"{what}: {type(error).__name__}: {error}")
 
-    is_main = threading.current_thread() is threading.main_thread()
-    collect = _collect_here if is_main else _collect_in_thread
     results: list[T | RowError] = []
-    remaining = list(items)
-    while remaining:
-        done = collect(map(outcome, remaining), min(timeout_s, _YEAR_S) / _CHECKS)
-        if len(done) < len(remaining):
-            done.append(RowError(stage, f"{what}: not done within run.stall_timeout_s ({timeout_s:g})."))
-        results += done
-        remaining = remaining[len(done) :]
+
+    def step(seconds: float = _STEP_S) -> bool:
+        deadline, first = time.monotonic() + seconds, len(results)
+        begun: list[int] = []
+
+        def due() -> Iterator[Item]:
+            for index in range(first, len(items)):
+                begun.append(index)
+                yield items[index]
+                if time.monotonic() > deadline:
+                    return
+
+        is_main = threading.current_thread() is threading.main_thread()
+        collect = _collect_here if is_main else _collect_in_thread
+        results.extend(collect(map(outcome, due()), min(timeout_s, _YEAR_S) / _CHECKS))
+        if len(results) - first < len(begun):
+            results.append(RowError(stage, f"{what}: not done within run.stall_timeout_s ({timeout_s:g})."))
+        return len(results) < len(items)
+
+    if needs_signals and items and threading.current_thread() is not threading.main_thread():
+        run_on_main_thread(step)
+    while len(results) < len(items):
+        step(math.inf)
     return results
 
 

@@ -38,7 +38,8 @@ class Loop:
         self._finished: Finished = []
         self._feed: Feed
 
-    def run(self, feed: Feed) -> None:
+    def run(self, feed: Feed, run_functions: Callable[[], bool]) -> None:
+        """`run_functions` takes a step of the user's prompt function, and says whether it had one."""
         self._feed, recovery, committed = feed, self._recovery, time.monotonic()
         while not feed.exhausted or self._in_flight or recovery.has_work or not self._worker.widths:
             self._dispatch()
@@ -47,7 +48,7 @@ class Loop:
                 self.commit()
                 committed = time.monotonic()
             try:
-                self._collect()
+                self._collect(0 if run_functions() else POLL_S)
             except WorkerLost as lost:
                 self._recover(lost)
             self._meter.show(self._worker.loaded)
@@ -80,8 +81,8 @@ class Loop:
         if works:
             self._worker.submit(works)
 
-    def _collect(self) -> None:
-        for report in self._worker.poll(POLL_S, expecting=bool(self._in_flight)):
+    def _collect(self, timeout_s: float) -> None:
+        for report in self._worker.poll(timeout_s, expecting=bool(self._in_flight)):
             self._meter.note_wait(report.waited_s, "render" if self._worker.is_rendering else "read")
             answered = [(self._in_flight.pop(result.task_id), result) for result in report.results]
             finished, next_turns = self._turns.advance(answered)

@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 
 from omni_batch.budget import Budget
+from omni_batch.functions.main_thread import serving
 from omni_batch.plan import Plan
 from omni_batch.reuse.claims import claimed_index
 from omni_batch.runner.copying import Copier
@@ -60,9 +61,12 @@ def run_stage(
 
         recovery = Recovery(job.run.max_restarts, harmless_prompt(stage) if meter.successes else None)
         loop = Loop(start_worker, identities, commit, Turns(stage), recovery, meter)
-        with closing(_feed(plan, number, rows, chain([first], pending), budget)) as feed:
+        with (
+            serving() as run_functions,
+            closing(_feed(plan, number, rows, chain([first], pending), budget)) as feed,
+        ):
             try:
-                loop.run(feed)
+                loop.run(feed, run_functions)
             except BaseException:
                 workers.close()  # it still holds rows that nobody will collect
                 raise

@@ -1,5 +1,6 @@
 """Whole jobs over inputs whose names or values could get in the run's way."""
 
+import re
 import time
 
 import pandas as pd
@@ -59,9 +60,10 @@ def test_a_timestamp_out_of_range_is_kept_and_fails_only_its_rows_function(job, 
     assert table["at"] == data["at"] and table["error_stage"].to_pylist() == [None, "function"]
 
 
-def test_functions_that_never_return(run_rows, job):
+@pytest.mark.parametrize("hang", [lambda: time.sleep(1000), lambda: re.fullmatch("(a+)+", "a" * 100 + "b")])
+def test_functions_that_never_return(run_rows, job, hang):
     def hang_on(text):
-        return lambda row: row["q"] != text or time.sleep(1000)
+        return lambda row: row["q"] != text or hang()
 
     job["prompt"]["function"] = hang_on("a")
     run = {"stall_timeout_s": 3, "max_error_rate": 1}
