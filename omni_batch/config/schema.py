@@ -127,7 +127,7 @@ class RunConfig(Section):
     retry_errors: bool = False
     """Compute the error rows again, and only those."""
     overwrite: bool = False
-    """Delete what an earlier run wrote to the output folder, and start over."""
+    """Delete what an earlier run wrote and start over, unless it is this same job, unfinished."""
     dry_run: bool = False
     """Load no weights and write nothing: show the first prompts and estimate the job."""
     reuse: Names = []
@@ -135,19 +135,19 @@ class RunConfig(Section):
     shard: str = "0/1"
     """`i/n`: do the i-th of n equal ranges of rows, counting from 0. `auto` asks Slurm or Kubernetes."""
     render_processes: PositiveInt | None = None
-    """Processes that decode and render; by default chosen from the cores granted."""
+    """Processes that decode and render; by default chosen from the cores and memory granted."""
     lookahead_rows: PositiveInt = 200_000
     """Rows looked at together to find duplicates, shared media and shared prefixes."""
     lookahead_mb: PositiveInt = 512
     """Memory for those rows, undecoded."""
     window_mb: PositiveInt | None = None
-    """Memory for rendered requests waiting in or for the engine; by default a quarter of that granted."""
+    """Memory for rendered requests, and again for the runner's; by default a quarter of that granted."""
     max_restarts: NonNegativeInt = 8
     """Restarts of a dead or hung worker, with no row succeeding in between, before the job fails."""
     stall_timeout_s: PositiveFloat = 600
     """Time that counts as a hang: between engine steps, to render a batch, or for one row's function."""
     startup_timeout_s: PositiveFloat = 3600
-    """Time for the engine to download, load and compile the model."""
+    """Time for the engine to load and compile the model, counted from a download's last progress."""
 
     @field_validator("shard")
     @classmethod

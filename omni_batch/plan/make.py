@@ -100,7 +100,7 @@ def read_plan(folder: Folder) -> Record | None:
 
 
 def _check_counts(job: Job) -> None:
-    """vLLM checks the sampling parameters, but parts are sized by these before it is asked."""
+    """vLLM checks these too, but only after the plan has been stored."""
     for stage, key in product(job.stages, ("n", "max_tokens", "logprobs", "prompt_logprobs")):
         try:
             int(stage.sampling.get(key) or 0)

@@ -116,8 +116,11 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
 
 
 def _fork_renderers(renderer: Any, launch: Launch, inboxes: list[Channel], control: Channel) -> list[Channel]:
-    """Forked after the imports but before any thread or device exists, they start at once and share this
-    process's memory, and they render while the weights load. Returns the channels that their requests come from."""
+    """Returns the channels that their requests come from.
+
+    Forked after the imports but before any thread or device exists, they start at once and share this
+    process's memory. They render while the weights load.
+    """
     from omni_batch.engine.render import TENSOR_REDUCERS
 
     allowance = decoding_allowance(launch.memory_bytes, len(inboxes))

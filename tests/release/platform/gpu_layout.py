@@ -17,7 +17,7 @@ class GpuLayoutPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        """Undo what the CPU platform forces: a further process for a single rank, and synchronous scheduling."""
+        """Undo what the CPU platform forces: another process for a lone rank, and synchronous scheduling."""
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
         chosen = parallel.distributed_executor_backend, scheduler.async_scheduling
         super().check_and_update_config(vllm_config)
