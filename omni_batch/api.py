@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from omni_batch.config import Job
 from omni_batch.config.load import JobLike, load_job
-from omni_batch.runner.job import run_job
-from omni_batch.sinks.folder import open_url
+from omni_batch.io.folder import open_url
+from omni_batch.job import run_job
 
 if TYPE_CHECKING:
     import pyarrow.dataset

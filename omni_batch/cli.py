@@ -92,11 +92,11 @@ def _jobs(arguments: list[str]) -> list[Job]:
 
 
 def _run(jobs: list[Job]) -> None:
+    from omni_batch.io.folder import Folder
+    from omni_batch.job import run_job
     from omni_batch.plan.make import overwrites_alone
-    from omni_batch.runner.job import run_job
     from omni_batch.runner.workers import keep_engine
-    from omni_batch.sinks.folder import Folder
-    from omni_batch.sinks.ownership import begin_overwriting, end_overwriting
+    from omni_batch.store.ownership import begin_overwriting, end_overwriting
 
     overwritten = []
     with keep_engine() if len(jobs) > 1 else nullcontext():

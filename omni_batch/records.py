@@ -76,6 +76,6 @@ class Prompt:
 class Result:
     """What became of a prompt: a dict of output columns for each sample, or an error."""
 
-    task_id: int
+    request_id: int
     samples: list[dict[str, Any]] = field(default_factory=list)
     error: RowError | None = None

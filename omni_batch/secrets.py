@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
 from omni_batch.config import Job
+from omni_batch.errors import JobError, RunError
 
 HIDDEN = "***"
 
@@ -102,3 +104,12 @@ def _named_secrets(values: Mapping[str, Any]) -> Iterator[str]:
             yield from _strings(value)
         elif isinstance(value, Mapping):
             yield from _named_secrets(value)
+
+
+@contextmanager
+def redacting(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except (JobError, RunError) as error:
+        error.args = (redactor(job)(str(error)),)
+        raise

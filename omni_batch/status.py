@@ -3,44 +3,46 @@
 import json
 import time
 from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 from tqdm import tqdm
 
-from omni_batch.config import Job, OutputConfig, RunConfig, Stage
+from omni_batch.config.schema import stage_prefix
 from omni_batch.errors import JobError
-from omni_batch.plan import Plan
+from omni_batch.export.summary import summarised_errors
+from omni_batch.io.folder import Folder
 from omni_batch.plan.make import read_plan
 from omni_batch.secrets import redact_values, storage_redactor
-from omni_batch.sinks.folder import Folder
-from omni_batch.sinks.layout import EVERY_ROW, FORMAT_VERSION, SUMMARY
-from omni_batch.sinks.lease import Holder, leases
-from omni_batch.sinks.ledger import Ledger
-from omni_batch.sinks.store import Store
-from omni_batch.sinks.summary import summarised_errors
-from omni_batch.sources import Source
+from omni_batch.store.layout import EVERY_ROW, FORMAT_VERSION, SUMMARY
+from omni_batch.store.lease import Holder, leases
+from omni_batch.store.ledger import Ledger
+from omni_batch.store.stage import Shape, Store
 from omni_batch.text import visible
 
 _LINES_SHOWN = 10
 
 
 def job_status(path: str, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    plan = _stored_plan(Folder(path, storage_options))
-    job, total = plan.job, plan.source.num_rows
-    holders = [holder for holder in leases(plan.folder) if holder.rows != EVERY_ROW]
-    ledgers = [Ledger(plan, number) for number in range(len(job.stages))]
+    folder = Folder(path, storage_options)
+    record = _stored_plan(folder)
+    job, total = record["job"], record["rows"]
+    names, prefix = [stage["name"] for stage in job["stages"]], job["output"]["prefix"]
+    prefixes = [stage_prefix(prefix, name) for name in names]
+    shape = Shape(total, record["part_rows"], job["output"]["format"], prefix, prefixes)
+    stores = [Store(folder, shape, number) for number in range(len(names))]
+    holders = [holder for holder in leases(folder) if holder.rows != EVERY_ROW]
+    ledgers = list(map(Ledger, stores))
     stages = [ledger.progress() for ledger in ledgers]
     # A failed row stays failed in later stages, so the furthest stage begun holds the freshest causes.
     furthest = max((number for number, stage in enumerate(stages) if stage.rows), default=0)
     errors = stages[furthest].errors
-    pieces = Store(plan, len(stages) - 1).pieces(range(total))
-    unfinished = [piece.rows for piece in pieces if piece.part is None or piece.strays]
-    workers = [_worker(holder, job.run) for holder in holders]
+    extents = stores[-1].extents(range(total))
+    unfinished = [extent.rows for extent in extents if extent.part is None or extent.strays]
+    workers = [_worker(holder, job["run"]) for holder in holders]
     working = [worker for worker in workers if not worker["stalled"]]
     rate = sum(worker["rows_per_s"] for worker in working)
     left = sum(total - stage.rows for stage in stages)
-    summary = _summary(plan.folder)
+    summary = _summary(folder)
     if working or (workers and unfinished):
         status = "running" if working else "stalled"
     elif unfinished:
@@ -53,9 +55,7 @@ def job_status(path: str, storage_options: Mapping[str, Any] | None = None) -> d
         "rows": stages[-1].rows,
         "total_rows": total,
         "errors": errors,
-        "stages": [
-            {"name": stage.name, "rows": done.rows} for stage, done in zip(job.stages, stages, strict=True)
-        ],
+        "stages": [{"name": name, "rows": done.rows} for name, done in zip(names, stages, strict=True)],
         "rows_per_s": round(rate, 3),
         "seconds_left": round(left / rate) if rate else None,
         **summarised_errors(ledgers[furthest].failures() if errors else None),
@@ -87,21 +87,13 @@ def describe(status: Mapping[str, Any]) -> str:
     return visible("\n".join(lines))
 
 
-def _stored_plan(folder: Folder) -> Plan:
-    """As much of a plan as the ledger reads."""
+def _stored_plan(folder: Folder) -> dict[str, Any]:
     record = read_plan(folder)
     if record is None:
         raise JobError(f"status: no job has been started in {folder}.")
     if record["format_version"] != FORMAT_VERSION:
         raise JobError(f"status: the plan in {folder} is damaged, or from another release of omni_batch.")
-    stored = record["job"]
-    job = cast(Any, Job).model_construct(
-        stages=[cast(Any, Stage).model_construct(name=stage["name"]) for stage in stored["stages"]],
-        output=OutputConfig.model_construct(**stored["output"]),
-        run=RunConfig.model_construct(**stored["run"]),
-    )
-    source = cast(Source, SimpleNamespace(num_rows=record["rows"]))
-    return Plan(job, source, record["part_rows"], folder, record["digest"])
+    return record
 
 
 def _summary(folder: Folder) -> dict[str, Any]:
@@ -111,7 +103,7 @@ def _summary(folder: Folder) -> dict[str, Any]:
         return {}
 
 
-def _worker(holder: Holder, run: RunConfig) -> dict[str, Any]:
+def _worker(holder: Holder, run: Mapping[str, Any]) -> dict[str, Any]:
     said = holder.status
     idle_s = time.time() - said.get("advanced", time.time())
     stalled = None
@@ -119,7 +111,7 @@ def _worker(holder: Holder, run: RunConfig) -> dict[str, Any]:
         stalled = "its process has died"
     elif not holder.live:
         stalled = f"no heartbeat for {tqdm.format_interval(holder.age_s)}"
-    elif idle_s > (run.stall_timeout_s if said.get("loaded") else run.startup_timeout_s):
+    elif idle_s > run["stall_timeout_s" if said.get("loaded") else "startup_timeout_s"]:
         stalled = f"no row finished for {tqdm.format_interval(idle_s)}"
     return {
         "rows": [holder.rows.start, holder.rows.stop],

@@ -6,11 +6,11 @@ from unittest import mock
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.renderers import renderer_from_config
 
+from omni_batch.backend.messages import EngineSpec, StageSettings, Work
 from omni_batch.config import Limits, Stage
 from omni_batch.engine.arguments import vllm_config
 from omni_batch.engine.render import RowRenderer, load_processor
 from omni_batch.omni import omni_renderer
-from omni_batch.worker.messages import EngineSpec, Settings, Work
 
 
 class Ours:
@@ -20,7 +20,7 @@ class Ours:
             engine=engine or {},
             prompt={"messages": "any", **prompt},
         )
-        self.settings = Settings(stage, frozenset(), Limits())
+        self.settings = StageSettings(stage, frozenset(), Limits())
         # Making a config for a CPU sets LD_PRELOAD and more, which later tests' workers would inherit.
         with mock.patch.dict(os.environ):
             self.renderer = omni_renderer(vllm_config(EngineSpec.of(stage), 1, 1 << 33))

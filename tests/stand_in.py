@@ -13,16 +13,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
 
+from omni_batch import job
+from omni_batch.backend.messages import Report, Widths
 from omni_batch.cluster import fleet, serve, spread
 from omni_batch.cluster.devices import Share
-from omni_batch.cluster.meter import SharedMeter
 from omni_batch.cluster.replica import Beat, ReplicaLost
 from omni_batch.errors import RowError
 from omni_batch.records import Result
-from omni_batch.runner import job, workers
+from omni_batch.runner import workers
 from omni_batch.runner.log import Log
+from omni_batch.runner.shared_meter import SharedMeter
 from omni_batch.signals import Interrupt
-from omni_batch.worker.messages import Report, Widths
 from omni_batch.worker.process import WorkerLost
 
 GREEDY = "greedy"
@@ -84,10 +85,10 @@ class Backend:
         text = prompt.text if prompt.messages is None else _text_of(prompt.messages[-1]["content"])
         text += "".join(media.content.decode() for media in prompt.media)
         if "refuse" in text or (self.flaky and "flaky" in text):
-            return Result(work.task_id, error=RowError("validate", "the stand-in refuses this prompt"))
+            return Result(work.request_id, error=RowError("validate", "the stand-in refuses this prompt"))
         sampling = stage.sampling | (prompt.sampling or {})
         draws = (self._draw(sampling, work.identity, sample) for sample in range(sampling.get("n", 1)))
-        return Result(work.task_id, [answer(text, draw, sampling) for draw in draws])
+        return Result(work.request_id, [answer(text, draw, sampling) for draw in draws])
 
     def _draw(self, sampling, identity, sample):
         if sampling.get("temperature") == 0:

@@ -6,8 +6,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 
-from omni_batch.budget import Account, Budget
 from omni_batch.config import RunConfig
+from omni_batch.io.budget import Account, Budget
 
 
 def wait_until_queued(account, count):

@@ -19,10 +19,10 @@ import pyarrow.dataset
 import pytest
 
 from omni_batch import RunError, Stopped
+from omni_batch import job as runner
 from omni_batch.config import Job
-from omni_batch.runner import job as runner
-from omni_batch.sinks import summary as summaries
-from omni_batch.sinks.folder import Folder
+from omni_batch.export import summary as summaries
+from omni_batch.io.folder import Folder
 from tests.stand_in import GREEDY, Backend, answer, seeded_draw
 
 CASES = int(os.environ.get("OMNI_BATCH_CASES", 100))

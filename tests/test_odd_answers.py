@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import omni_batch
-from omni_batch.report import page
+from omni_batch.export.report import page
 from tests import stand_in
 
 TEXTS = ["", "\0", r'"\ud83d"', r'{"a": "\ud83d"}', "[" * 5000, "</script>\x1b[2J", "NaN", "null", '"whole"']

@@ -10,8 +10,8 @@ import pytest
 
 import omni_batch
 from omni_batch import JobError, RunError, Stopped, cli
-from omni_batch.runner import job as runner
-from omni_batch.sinks.folder import Folder
+from omni_batch import job as runner
+from omni_batch.io.folder import Folder
 from tests.stand_in import Backend
 
 ROWS = 12

@@ -13,10 +13,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from omni_batch.errors import JobError
+from omni_batch.export.summary import record_run
 from omni_batch.plan import adapter_folder, make_plan, models, result_identity
 from omni_batch.plan.identity import changes
-from omni_batch.sinks.lease import lease
-from omni_batch.sinks.summary import record_run
 from tests.sinks.jobs import expected, make_job, output, planned, shards, work
 from tests.sinks.s3 import s3, s3_endpoint  # noqa: F401
 
@@ -108,10 +107,10 @@ def test_one_retrained_tensor_changes_a_large_models_identity(tmp_path, monkeypa
 
 def test_a_plan_with_no_rows_is_replaced_unless_a_runner_is_live(tmp_path):
     first = planned(tmp_path)
-    with lease(first, range(24)), pytest.raises(JobError, match=r"(?s)sampling\.seed.*is working on rows"):
+    with first.lease(range(24)), pytest.raises(JobError, match=r"(?s)sampling\.seed.*is working on rows"):
         planned(tmp_path, sampling={"seed": 1})
     assert planned(tmp_path, sampling={"seed": 1}).digest != first.digest
-    with pytest.raises(JobError, match="another job"), lease(first, range(24)):
+    with pytest.raises(JobError, match="another job"), first.lease(range(24)):
         pass
 
 
@@ -191,7 +190,7 @@ def test_overwriting_deletes_only_what_this_tool_wrote(tmp_path, request, where)
     with pytest.raises(JobError, match=r"data/extra\.csv"):
         planned(tmp_path, output=storage, run={"overwrite": True})
     plan.folder.delete(["data/extra.csv"])
-    with lease(plan, range(3)), pytest.raises(JobError, match="is working on"):
+    with plan.lease(range(3)), pytest.raises(JobError, match="is working on"):
         planned(tmp_path, output=storage, run={"overwrite": True})
     assert output(plan) == expected(24)
 
@@ -214,7 +213,7 @@ def test_shards_agree_on_one_plan_and_overwrite_once(tmp_path, request, where, a
     def run_shard(number):
         settings = {**storage, "part_rows": 5 + number}
         plan = planned(tmp_path, output=settings, run={"shard": f"{number}/4", "overwrite": True})
-        with lease(plan, shards(24, 4)[number]) as held:
+        with plan.lease(shards(24, 4)[number]) as held:
             work(plan, held.rows)
         return plan
 

@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 import huggingface_hub.constants
 import pytest
 
-from omni_batch import publish as publishing
 from omni_batch.errors import RunError
-from omni_batch.publish import publish
-from omni_batch.sinks.summary import record_run
+from omni_batch.export import publish as publishing
+from omni_batch.export.publish import publish
+from omni_batch.export.summary import record_run
 from tests.sinks.jobs import planned, work
 
 TOKEN = "hf_" + "x" * 34

@@ -13,14 +13,14 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from omni_batch.backend.messages import Widths
+from omni_batch.columns.schema import identity_fields, output_schema, stage_fields
 from omni_batch.config.load import load_job
+from omni_batch.export.report import charts, previews, sample, write_report
+from omni_batch.export.summary import record_run
 from omni_batch.media.fetch import Fetcher
 from omni_batch.plan import make_plan
-from omni_batch.report import charts, previews, sample, write_report
-from omni_batch.sinks.columns import identity_fields, output_schema, stage_fields
-from omni_batch.sinks.ledger import INDEX, Ledger
-from omni_batch.sinks.summary import record_run
-from omni_batch.worker.messages import Widths
+from omni_batch.store.ledger import INDEX
 
 DATA = Path(__file__).parents[1] / "jobs/data"
 MARKUP = '</title></p><script>alert(1)</script><img src="x"> {{ 7*7 }} ${x}'
@@ -90,9 +90,9 @@ def report(root, data, answer=answered, done=None, **job):
             row |= {job.prefix(stage) + name: value for name, value in answer(n).items()}
         schema = output_schema(job, plan.source.schema, added).append(pa.field(INDEX, pa.int64()))
         if not plan.source.num_rows:
-            Ledger(plan, number).write_empty(schema)
+            plan.ledger(number).write_empty(schema)
         elif rows:
-            with Ledger(plan, number).writer(rows) as writer:
+            with plan.ledger(number).writer(rows) as writer:
                 writer.add(pa.Table.from_pylist(values, schema))
     write_report(plan, record_run(plan, rows, {"status": "complete", "timings": TIMINGS if rows else {}}))
     return Page(plan.folder.read("report.html").decode())

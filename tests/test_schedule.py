@@ -6,8 +6,8 @@ import pytest
 
 from omni_batch.config import Stage
 from omni_batch.errors import RowError
+from omni_batch.pipeline.order import blocks, request_digest
 from omni_batch.records import Media, Prompt
-from omni_batch.schedule import blocks, request_digest
 
 
 def stage(**sampling):
@@ -21,16 +21,16 @@ def asking(text, *images, **fields):
 
 
 def scheduled(prompts, stage, max_rows=10**6, max_bytes=1 << 30):
-    """The input rows of each task, in the order that the tasks go out."""
+    """The input rows of each request, in the order that the requests go out."""
     inputs = [
         (pa.table({"row": range(start, min(start + 7, len(prompts)))}), prompts[start : start + 7])
         for start in range(0, len(prompts), 7)
     ]
     return [
-        task.carried["row"].take(task.positions).to_pylist()
+        request.carried["row"].take(request.positions).to_pylist()
         for block in blocks(inputs, stage, b"", max_rows, max_bytes)
         for batch in block.batches()
-        for task in batch
+        for request in batch
     ]
 
 
@@ -45,10 +45,10 @@ def test_every_row_goes_out_once_and_only_with_its_twins(seed):
     ]
     temperature = seed % 2
 
-    tasks = scheduled(prompts, stage(temperature=temperature), rng.randint(1, 400), rng.randint(1, 10**6))
+    requests = scheduled(prompts, stage(temperature=temperature), rng.randint(1, 400), rng.randint(1, 10**6))
 
-    assert sorted(row for rows in tasks for row in rows) == list(range(len(prompts)))
-    for rows in (rows for rows in tasks if len(rows) > 1):
+    assert sorted(row for rows in requests for row in rows) == list(range(len(prompts)))
+    for rows in (rows for rows in requests if len(rows) > 1):
         assert temperature == 0
         assert len({repr((prompts[row].messages, prompts[row].media)) for row in rows}) == 1
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from omni_batch.backend.messages import Widths
+from omni_batch.columns.schema import result_columns
 from omni_batch.plan.sizing import PART_BYTES, Tokens, column_bytes, whole_number
-from omni_batch.sinks.columns import result_columns
-from omni_batch.worker.messages import Widths
 from tests.sinks.jobs import make_job, planned
 
 TOKENS = Tokens(prompt=300, output=500, media_items=2, media=100)

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from omni_batch import RunError, cli
+from omni_batch import job as runner
 from omni_batch.config.load import ROOT
-from omni_batch.runner import job as runner
 from tests.stand_in import Backend
 
 ON_STAND_IN = """

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from omni_batch.cluster.meter import SharedMeter
 from omni_batch.cluster.replica import Beat, Replica, ReplicaLost, Start, Unit
 from omni_batch.cluster.units import Units
 from omni_batch.errors import RunError
 from omni_batch.plan import Plan
-from omni_batch.runner.opening import FirstRowsFailed
-from omni_batch.sinks.lease import HEARTBEAT_S, Busy
+from omni_batch.runner.fail_fast import FirstRowsFailed
+from omni_batch.runner.shared_meter import SharedMeter
+from omni_batch.store.lease import HEARTBEAT_S, Busy
 
 POLL_S = 0.05
 # Of the 10 s that a signal allows, the rest is for the summary.

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from omni_batch.cluster.devices import Share, replica_environment
-from omni_batch.worker.channel import Channel
+from omni_batch.io.channel import Channel
 
 BEAT_S = 1.0
 

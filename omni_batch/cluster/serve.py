@@ -13,16 +13,17 @@ from contextlib import closing, redirect_stderr, suppress
 from dataclasses import replace
 from typing import NoReturn, TextIO, cast
 
-from omni_batch.cluster.meter import SharedMeter
 from omni_batch.cluster.replica import BEAT_S, Beat, Unit
 from omni_batch.errors import JobError, RunError, Stopped
+from omni_batch.io.channel import Channel
 from omni_batch.plan import Plan
-from omni_batch.runner.job import redacting, run_rows
 from omni_batch.runner.log import Log
+from omni_batch.runner.rows import run_rows
+from omni_batch.runner.shared_meter import SharedMeter
 from omni_batch.runner.workers import keep_engine, workers
+from omni_batch.secrets import redacting
 from omni_batch.signals import stoppable
 from omni_batch.terminal import best_effort_output
-from omni_batch.worker.channel import Channel
 
 
 class _Parent:

@@ -9,7 +9,7 @@ import sys
 import time
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,13 @@ import submitit
 from submitit.core.utils import FailedJobError, UncompletedJobError
 
 from omni_batch.cluster.devices import gpus_per_replica
-from omni_batch.cluster.meter import SharedMeter
 from omni_batch.config import Job
 from omni_batch.errors import JobError, RunError, Stopped
 from omni_batch.hardware import granted_cores
 from omni_batch.plan import Plan
-from omni_batch.runner.job import run_job
 from omni_batch.runner.log import LOGS
+from omni_batch.runner.shared_meter import SharedMeter
 from omni_batch.signals import Interrupt
-from omni_batch.sinks.ledger import Ledger
 
 # A job may hold credentials, and so may its shell commands. Both travel in the environment, and stay
 # out of submitit's files.
@@ -36,11 +34,12 @@ WARNING_S = 60  # before the time limit; Slurm may send it up to a minute earlie
 POLL_S = {"slurm": 10.0, "local": 1.0}
 
 Outcome = tuple[dict[str, float], Exception | None]
+RunJob = Callable[[Job, SharedMeter], object]
 
 
-class Task:
-    def __init__(self, index: int) -> None:
-        self.index = index
+class ArrayTask:
+    def __init__(self, index: int, run_job: RunJob) -> None:
+        self.index, self._run_job = index, run_job
         self.counts: Counter[str] = Counter()  # over all its requeues
 
     def __call__(self) -> Outcome:
@@ -58,7 +57,7 @@ class Task:
         signal.signal(signal.SIGUSR1, lambda *_: None)
         error: Exception | None = None
         try:
-            run_job(job, meter)
+            self._run_job(job, meter)
         except (JobError, RunError, Stopped) as caught:
             print(f"omni_batch: {caught}", file=sys.stderr)
             error = caught
@@ -83,8 +82,8 @@ class Task:
         return job.model_copy(update={"run": run, "cluster": cluster})
 
 
-def run_array(plan: Plan, rows: range, meter: SharedMeter) -> None:
-    tasks = _submit(plan)
+def run_array(plan: Plan, rows: range, meter: SharedMeter, run_job: RunJob) -> None:
+    tasks = _submit(plan, run_job)
     print(f"submitted {tasks[0].job_id.partition('_')[0]}; logs: {tasks[0].paths.folder}", file=sys.stderr)
     if not plan.job.cluster.wait:
         return
@@ -123,7 +122,7 @@ def resources(job: Job) -> dict[str, Any]:
     return {key: value for key, value in parameters.items() if value is not None}
 
 
-def _submit(plan: Plan) -> list[Any]:
+def _submit(plan: Plan, run_job: RunJob) -> list[Any]:
     job, cluster = plan.job, plan.job.cluster
     beside = Path(plan.folder.local_path, LOGS, "slurm") if plan.folder.local_path else "omni_batch-slurm"
     os.environ[JOB_VARIABLE] = base64.b64encode(zlib.compress(pickle.dumps(job))).decode()
@@ -135,7 +134,7 @@ def _submit(plan: Plan) -> list[Any]:
             **{f"{cluster.launcher}_max_num_timeout": cluster.max_requeues},
         )
         executor.update_parameters(**resources(job))
-        return list(executor.submit_array([Task(index) for index in range(cluster.tasks)]))
+        return list(executor.submit_array([ArrayTask(index, run_job) for index in range(cluster.tasks)]))
     except (RuntimeError, OSError) as error:
         raise RunError(f"cluster: cannot submit to Slurm: {error}") from None
     finally:
@@ -144,7 +143,7 @@ def _submit(plan: Plan) -> list[Any]:
 
 def _follow(plan: Plan, rows: range, tasks: Sequence[Any], meter: SharedMeter) -> None:
     """Show the last stage's progress, read from the output folder, until all tasks have ended."""
-    ledger = Ledger(plan, len(plan.job.stages) - 1)
+    ledger = plan.ledger(len(plan.job.stages) - 1)
     first = before = ledger.progress(rows)
     meter.begin(plan.job.stages[-1].name, len(rows), first, retrying=False)
     is_active = True

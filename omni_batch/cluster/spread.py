@@ -1,19 +1,19 @@
 """Hand a shard to the kind of cluster that its job names."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 
 from omni_batch.cluster.devices import local_shares
 from omni_batch.cluster.fleet import Fleet, Launcher
-from omni_batch.cluster.meter import SharedMeter
 from omni_batch.cluster.replica import ReplicaProcess
 from omni_batch.cluster.units import rows_to_compute
 from omni_batch.config import Job
 from omni_batch.errors import JobError
 from omni_batch.plan import Plan
+from omni_batch.runner.shared_meter import SharedMeter
 from omni_batch.runner.workers import workers
-from omni_batch.sinks.lease import lease
 
 _PACKAGES = {"ray": "ray", "slurm": "submitit"}
 
@@ -34,21 +34,26 @@ def check_cluster(job: Job) -> None:
         )
 
 
-def spread(plan: Plan, rows: range, meter: SharedMeter) -> bool:
-    """Have other processes compute the rows. False if this one is enough, as it is for a finished job."""
+def spread(
+    plan: Plan, rows: range, meter: SharedMeter, run_job: Callable[[Job, SharedMeter], object]
+) -> bool:
+    """Have other processes compute the rows. False if this one is enough, as it is for a finished job.
+
+    Each Slurm task calls `run_job` on its shard.
+    """
     job = plan.job
     left = max(rows_to_compute(plan, stage, rows) for stage in range(len(job.stages)))
     shares = local_shares(job, left) if left and job.cluster.kind == "local" else []
     if not left or (job.cluster.kind == "local" and not shares):
         return False
-    with lease(plan, rows):  # refuses a second runner; the rows are then held by those who compute them
+    with plan.lease(rows):  # refuses a second runner; the rows are then held by those who compute them
         pass
     with workers() as kept:
         kept.close()  # its device is needed
     if job.cluster.kind == "slurm":
         from omni_batch.cluster.slurm import run_array
 
-        run_array(plan, rows, meter)
+        run_array(plan, rows, meter, run_job)
     elif job.cluster.kind == "ray":
         from omni_batch.cluster.ray import ray_launchers
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from omni_batch.hardware import engine_runs_on_cpu
 from omni_batch.plan import Plan
-from omni_batch.sinks.ledger import Ledger
 
 # An engine runs dry at the end of each unit, which costs about the time of its slowest row.
 UNIT_S = 600
@@ -20,7 +19,7 @@ class Units:
     """They cover the rows without gaps, and are sized by the rows in them that are still to compute."""
 
     def __init__(self, plan: Plan, stage: int, rows: range, replicas: int) -> None:
-        ledger, retry = Ledger(plan, stage), plan.job.run.retry_errors
+        ledger, retry = plan.ledger(stage), plan.job.run.retry_errors
         self.committed = ledger.progress(rows)
         self._left = rows_to_compute(plan, stage, rows)
         self._rest, self._replicas, self._fixed = rows, replicas, plan.job.cluster.unit_rows
@@ -66,7 +65,7 @@ class Units:
 
 
 def rows_to_compute(plan: Plan, stage: int, rows: range) -> int:
-    ledger, retry = Ledger(plan, stage), plan.job.run.retry_errors
+    ledger, retry = plan.ledger(stage), plan.job.run.retry_errors
     committed = ledger.progress(rows)
     left = len(rows) - committed.rows + (committed.errors if retry else 0)
     return left or sum(map(len, ledger.pending(rows, retry)))  # progress may count a row twice

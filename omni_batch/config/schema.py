@@ -191,6 +191,10 @@ class Stage(Section):
 STAGE_KEYS = tuple(key for key in Stage.model_fields if key != "name")
 
 
+def stage_prefix(output_prefix: str, name: str) -> str:
+    return output_prefix + (f"{name}_" if name else "")
+
+
 class Job(Section):
     """A job with no `stages` of its own is loaded as one unnamed stage."""
 
@@ -203,7 +207,7 @@ class Job(Section):
 
     def prefix(self, stage: Stage) -> str:
         """What stands before the names of this stage's columns."""
-        return self.output.prefix + (f"{stage.name}_" if stage.name else "")
+        return stage_prefix(self.output.prefix, stage.name)
 
     @property
     def conversation_stage(self) -> Stage:

@@ -5,11 +5,11 @@ from typing import Any
 
 from omni_batch.config import Job
 from omni_batch.dry_run.estimate import estimate
+from omni_batch.dry_run.format import describe
 from omni_batch.dry_run.rendering import render
 from omni_batch.dry_run.sample import read_sample
-from omni_batch.dry_run.wording import describe
 from omni_batch.plan import make_plan
-from omni_batch.runner.inputs import check_columns
+from omni_batch.runner.checks import check_columns
 from omni_batch.secrets import redact_values, redactor
 
 __all__ = ["dry_run"]

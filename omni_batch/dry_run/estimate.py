@@ -7,46 +7,47 @@ from typing import Any
 
 import numpy as np
 
-from omni_batch.dry_run.sample import FIRST_ROWS, Sample
+from omni_batch.backend.measures import Findings, Measure
+from omni_batch.columns.schema import identity_fields
+from omni_batch.dry_run.sample import FIRST_ROWS, InputSample
 from omni_batch.dry_run.size import column_bounds
 from omni_batch.errors import RowError
+from omni_batch.export.summary import error_causes
+from omni_batch.pipeline.order import Request
 from omni_batch.plan import Plan
 from omni_batch.plan.make import read_plan
 from omni_batch.records import Filtered, Prompt
 from omni_batch.reuse import count_reusable
-from omni_batch.schedule import Task
-from omni_batch.sinks.columns import identity_fields
-from omni_batch.sinks.ledger import Ledger
-from omni_batch.sinks.summary import error_causes
-from omni_batch.worker.measures import Findings, Measure
 
 # How vLLM's renderer and its input processor say so.
 _OVER_LONG = re.compile(r"maximum (context|model) length")
 
-Outcome = tuple[Task, Measure | RowError]
+Outcome = tuple[Request, Measure | RowError]
 
 
-def estimate(plan: Plan, sample: Sample, findings: Findings) -> dict[str, Any]:
+def estimate(plan: Plan, sample: InputSample, findings: Findings) -> dict[str, Any]:
     outcomes = _outcomes(sample, findings)
-    good = [(task, found) for task, found in outcomes if isinstance(found, Measure)]
-    refused = [(task, found) for task, found in outcomes if isinstance(found, RowError)]
-    bad = [(task, error) for task, error in refused if not isinstance(error, Filtered)]
-    filtered = sum(len(task.positions) for task in sample.tasks if isinstance(task.prompt, Filtered))
-    over_long = sum(len(task.positions) for task, error in bad if _OVER_LONG.search(error.message))
+    good = [(request, found) for request, found in outcomes if isinstance(found, Measure)]
+    refused = [(request, found) for request, found in outcomes if isinstance(found, RowError)]
+    bad = [(request, error) for request, error in refused if not isinstance(error, Filtered)]
+    filtered = sum(
+        len(request.positions) for request in sample.requests if isinstance(request.prompt, Filtered)
+    )
+    over_long = sum(len(request.positions) for request, error in bad if _OVER_LONG.search(error.message))
 
     # How many of the job's rows one row stands for: of those read, and of those rendered too.
-    read = sum(len(task.positions) for task in sample.tasks)
-    measured = sum(len(task.positions) for task, _ in outcomes)
+    read = sum(len(request.positions) for request in sample.requests)
+    measured = sum(len(request.positions) for request, _ in outcomes)
     per_read = len(sample.rows) / max(sample.rows_read, 1)
     per_measured = per_read * read / max(measured, 1)
 
     def total(value: Callable[[Measure], int]) -> int:
-        return round(per_measured * sum(len(task.positions) * value(found) for task, found in good))
+        return round(per_measured * sum(len(request.positions) * value(found) for request, found in good))
 
-    lengths = [found.prompt_tokens for task, found in good for _ in task.positions] or [0]
-    prompts = [task.valid_prompt for task, _ in good for _ in task.positions]
-    weighted = [(per_measured * len(task.positions), found) for task, found in good]
-    turns = float(np.mean([_turns(task) for task, _ in good for _ in task.positions] or [1]))
+    lengths = [found.prompt_tokens for request, found in good for _ in request.positions] or [0]
+    prompts = [request.valid_prompt for request, _ in good for _ in request.positions]
+    weighted = [(per_measured * len(request.positions), found) for request, found in good]
+    turns = float(np.mean([_turns(request) for request, _ in good for _ in request.positions] or [1]))
     columns = column_bounds(plan.job, findings, weighted, turns)
     samples = max((found.samples for _, found in good), default=1)
     columns["kept columns"] = (round(per_read * samples * sample.kept_bytes),) * 2
@@ -72,14 +73,14 @@ def estimate(plan: Plan, sample: Sample, findings: Findings) -> dict[str, Any]:
         "rows_filtered": round(per_read * filtered),
         "rows_over_long": round(per_measured * over_long),
         "rows_truncated": total(lambda found: found.truncated),
-        "rows_bad": round(per_measured * (sum(len(task.positions) for task, _ in bad) - over_long)),
+        "rows_bad": round(per_measured * (sum(len(request.positions) for request, _ in bad) - over_long)),
         "error_causes": error_causes(
-            (error.stage, error.message, len(task.positions)) for task, error in bad
+            (error.stage, error.message, len(request.positions)) for request, error in bad
         ),
-        "rows_duplicate": round(per_read * (read - len(sample.tasks))),
+        "rows_duplicate": round(per_read * (read - len(sample.requests))),
         "shared": {
             "prefix_tokens": round(per_measured * sum(found.shared_tokens for _, found in good)),
-            "media_items": round(per_read * _repeated_media(sample.tasks)),
+            "media_items": round(per_read * _repeated_media(sample.requests)),
         },
         "rows_reusable": round(per_measured * count_reusable(plan.job, 0, prompts)),
         "output_bytes": {
@@ -90,23 +91,23 @@ def estimate(plan: Plan, sample: Sample, findings: Findings) -> dict[str, Any]:
     }
 
 
-def _outcomes(sample: Sample, findings: Findings) -> list[Outcome]:
-    """Up to the first task that there was no time for, so that rows failing early are not over-counted."""
+def _outcomes(sample: InputSample, findings: Findings) -> list[Outcome]:
+    """Up to the first request that there was no time for, so that rows failing early are not over-counted."""
     outcomes: list[Outcome] = []
-    for task in sample.tasks[: sample.fetched]:
-        found = task.prompt if isinstance(task.prompt, RowError) else findings.outcomes.get(task.id)
+    for request in sample.requests[: sample.fetched]:
+        found = request.prompt if isinstance(request.prompt, RowError) else findings.outcomes.get(request.id)
         if found is None:
             break
-        outcomes.append((task, found))
+        outcomes.append((request, found))
     return outcomes
 
 
-def _shown(plan: Plan, task: Task, found: Measure | RowError) -> dict[str, Any]:
+def _shown(plan: Plan, request: Request, found: Measure | RowError) -> dict[str, Any]:
     file, row, _ = (field.name for field in identity_fields(plan.job))
-    place = task.positions[0]
+    place = request.positions[0]
     origin = {
-        "source_file": task.carried[file][place].as_py(),
-        "source_row": task.carried[row][place].as_py(),
+        "source_file": request.carried[file][place].as_py(),
+        "source_row": request.carried[row][place].as_py(),
     }
     if isinstance(found, Filtered):
         return origin | {"filtered": True}
@@ -115,13 +116,13 @@ def _shown(plan: Plan, task: Task, found: Measure | RowError) -> dict[str, Any]:
     return origin | {"text": found.text, "tokens": found.prompt_tokens}
 
 
-def _turns(task: Task) -> int:
+def _turns(request: Request) -> int:
     """The answers to generate: more than one where `prompt.regenerate` is `all`."""
-    return 1 + sum(message["content"] is None for message in task.valid_prompt.messages or ())
+    return 1 + sum(message["content"] is None for message in request.valid_prompt.messages or ())
 
 
-def _repeated_media(tasks: list[Task]) -> int:
-    prompts = (task.prompt for task in tasks if isinstance(task.prompt, Prompt))
+def _repeated_media(requests: list[Request]) -> int:
+    prompts = (request.prompt for request in requests if isinstance(request.prompt, Prompt))
     uses = Counter(media.location or media.digest for prompt in prompts for media in prompt.media)
     return uses.total() - len(uses)
 
@@ -130,4 +131,4 @@ def _rows_done(plan: Plan, rows: range) -> int:
     """What a real run would find in the output folder, and resume from."""
     if plan.job.run.overwrite or (read_plan(plan.folder) or {}).get("digest") != plan.digest:
         return 0
-    return Ledger(plan, len(plan.job.stages) - 1).progress(rows).rows
+    return plan.ledger(len(plan.job.stages) - 1).progress(rows).rows

@@ -6,27 +6,27 @@ import sys
 import tempfile
 from pathlib import Path
 
+from omni_batch.backend.measures import Findings, Order
+from omni_batch.backend.messages import StageSettings, Work
+from omni_batch.columns.schema import included
 from omni_batch.config import Job
-from omni_batch.dry_run.sample import FIRST_ROWS, Sample
+from omni_batch.dry_run.sample import FIRST_ROWS, InputSample
 from omni_batch.errors import RunError
 from omni_batch.hardware import granted_memory_bytes
+from omni_batch.pipeline.multi_turn import next_request
 from omni_batch.records import Prompt
-from omni_batch.runner.turns import next_request
-from omni_batch.sinks.columns import included
 from omni_batch.worker.environment import worker_environment
-from omni_batch.worker.measures import Findings, Order
-from omni_batch.worker.messages import Settings, Work
 
 RENDER_S = 15
 
 
-def render(job: Job, sample: Sample) -> Findings:
+def render(job: Job, sample: InputSample) -> Findings:
     order = Order(
-        [Settings(stage, included(job, stage), job.limits) for stage in job.stages],
+        [StageSettings(stage, included(job, stage), job.limits) for stage in job.stages],
         [
-            Work(task.id, next_request(task.prompt), "")
-            for task in sample.tasks[: sample.fetched]
-            if isinstance(task.prompt, Prompt)
+            Work(request.id, next_request(request.prompt), "")
+            for request in sample.requests[: sample.fetched]
+            if isinstance(request.prompt, Prompt)
         ],
         FIRST_ROWS,
         RENDER_S,
@@ -38,7 +38,7 @@ def render(job: Job, sample: Sample) -> Findings:
         answer = Path(scratch, "findings")
         try:
             process = subprocess.run(
-                [sys.executable, "-P", "-m", "omni_batch.engine.measure", answer],
+                [sys.executable, "-P", "-m", "omni_batch.worker.measure", answer],
                 input=pickle.dumps(order),
                 env=worker_environment(scratch),
                 stdout=subprocess.PIPE,

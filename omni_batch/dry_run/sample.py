@@ -9,16 +9,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from omni_batch.budget import Account
+from omni_batch.columns.schema import kept_columns
+from omni_batch.io.budget import Account
 from omni_batch.media.reservation import NoRoom, Reservation
+from omni_batch.pipeline.feed import fetch_media, source_fetcher
+from omni_batch.pipeline.order import Block, Request
+from omni_batch.pipeline.read import Inputs, read_inputs
 from omni_batch.plan import Plan
 from omni_batch.records import Media
-from omni_batch.runner.feed import fetch_media, source_fetcher
-from omni_batch.runner.inputs import Inputs, read_inputs
 from omni_batch.runner.stage import request_salt
-from omni_batch.schedule import Block, Task
-from omni_batch.sinks.columns import kept_columns
-from omni_batch.sinks.ledger import INDEX
+from omni_batch.store.ledger import INDEX
 
 T = TypeVar("T")
 
@@ -31,15 +31,15 @@ FETCH_THREADS = 16
 
 
 @dataclass(frozen=True)
-class Sample:
+class InputSample:
     rows: range  # that it stands for
     rows_read: int
     kept_bytes: int  # of those rows' columns that go on to the output
-    tasks: list[Task]  # of the first stage: those of the first rows, then the rest in random order
-    fetched: int  # how many of the tasks have their media
+    requests: list[Request]  # of the first stage: those of the first rows, then the rest in random order
+    fetched: int  # how many of the requests have their media
 
 
-def read_sample(plan: Plan) -> Sample:
+def read_sample(plan: Plan) -> InputSample:
     job, salt = plan.job, request_salt(plan, 0)
     rows = job.run.rows_of(plan.source.num_rows)
     max_bytes = min(MAX_BYTES, job.run.lookahead_mb << 20)
@@ -51,10 +51,12 @@ def read_sample(plan: Plan) -> Sample:
             break
     if block.num_rows:
         block.arrange()
-    tasks = [task for batch in block.batches() for task in batch]
-    tasks.sort(key=lambda task: task.carried[INDEX][task.positions[0]].as_py())
-    tasks = _shuffled(tasks, after=FIRST_ROWS)
-    return Sample(rows, block.num_rows, kept_bytes, tasks, _fetch(plan, tasks, salt, Account(max_bytes)))
+    requests = [request for batch in block.batches() for request in batch]
+    requests.sort(key=lambda request: request.carried[INDEX][request.positions[0]].as_py())
+    requests = _shuffled(requests, after=FIRST_ROWS)
+    return InputSample(
+        rows, block.num_rows, kept_bytes, requests, _fetch(plan, requests, salt, Account(max_bytes))
+    )
 
 
 def _runs(plan: Plan, rows: range, max_bytes: int) -> list[range]:
@@ -87,19 +89,19 @@ def _first_stage_inputs(plan: Plan, runs: list[range]) -> Iterator[Inputs]:
             return
 
 
-def _fetch(plan: Plan, tasks: list[Task], salt: bytes, account: Account) -> int:
-    """Fetch the media of the leading tasks, within limits of time and memory. Returns how many tasks."""
+def _fetch(plan: Plan, requests: list[Request], salt: bytes, account: Account) -> int:
+    """Fetch the media of the leading requests, within limits of time and memory. Returns how many."""
     fetcher = source_fetcher(plan)
     found: dict[Media, Media] = {}
 
-    def complete(task: Task) -> bool:
+    def complete(request: Request) -> bool:
         reservation = Reservation(fetcher.fetch, account)
 
         def fetch(media: Media) -> Media:
             return found.get(media) or found.setdefault(media, reservation.fetch(media))
 
         try:
-            fetch_media(task, fetch, salt)
+            fetch_media(request, fetch, salt)
         except NoRoom:
             return False
         finally:
@@ -107,10 +109,10 @@ def _fetch(plan: Plan, tasks: list[Task], salt: bytes, account: Account) -> int:
         return True
 
     deadline = time.monotonic() + FETCH_S
-    done = sum(map(complete, tasks[:1]))  # alone, so that it has room whatever its size
+    done = sum(map(complete, requests[:1]))  # alone, so that it has room whatever its size
     with ThreadPoolExecutor(FETCH_THREADS) as pool:
-        for stop in range(FETCH_THREADS, len(tasks) + FETCH_THREADS, FETCH_THREADS):
-            done += [*pool.map(complete, tasks[done:stop]), False].index(False)
+        for stop in range(FETCH_THREADS, len(requests) + FETCH_THREADS, FETCH_THREADS):
+            done += [*pool.map(complete, requests[done:stop]), False].index(False)
             if done < stop or account.held > account.limit or time.monotonic() > deadline:
                 break
     return done

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from omni_batch.backend.measures import Findings, Measure
 from omni_batch.config import Job, Stage
 from omni_batch.plan.sizing import Tokens, column_bytes
-from omni_batch.worker.measures import Findings, Measure
 
 
 def column_bounds(

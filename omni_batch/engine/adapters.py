@@ -10,9 +10,9 @@ from vllm.config.lora import MaxLoRARanks
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
+from omni_batch.backend.messages import EngineSpec
 from omni_batch.errors import JobError
 from omni_batch.plan import adapter_folder
-from omni_batch.worker.messages import EngineSpec
 
 # Each adapter that can be in a batch takes device memory for every layer.
 MOST_IN_A_BATCH = 8

@@ -11,10 +11,10 @@ from vllm import EngineArgs
 from vllm.config import VllmConfig
 from vllm.usage.usage_lib import UsageContext
 
+from omni_batch.backend.messages import EngineSpec
 from omni_batch.engine import cpu, internals
 from omni_batch.engine.adapters import adapter_arguments
 from omni_batch.errors import JobError, suggest
-from omni_batch.worker.messages import EngineSpec
 
 _SET_ELSEWHERE = {
     "model": "model.name",

@@ -22,7 +22,7 @@ STEPS_TO_ARRIVE = 16
 PROMPT_SUM, OUTPUT_SUM, PROMPT_LAST, LATEST = 0, 1, 2, 3
 SLOT_ROWS = 5
 
-Piece = tuple[int, bytes, int]  # positions it stands for, float32 bytes, width
+Captured = tuple[int, bytes, int]  # positions it stands for, float32 bytes, width
 
 
 @dataclass
@@ -148,7 +148,7 @@ class Capture:
         for track, end in zip(tracks, (starts + counts).tolist(), strict=True):
             track.seen = max(track.seen, end)
 
-    def take(self, spans: Sequence[tuple[str, int, int]]) -> list[dict[str, list[Piece]] | None]:
+    def take(self, spans: Sequence[tuple[str, int, int]]) -> list[dict[str, list[Captured]] | None]:
         """Finish requests, given as (id, prompt positions, output positions), and forget them.
 
         None stands for a request whose states do not line up with those counts.
@@ -230,7 +230,7 @@ class Capture:
         reachable = extra <= 1 or track.keeps_output or not self._uses_output
         return track.whole and track.prompt_length == prompt and extra >= 0 and reachable
 
-    def _finish(self, track: Track, row: torch.Tensor, outputs: int) -> dict[str, list[Piece]]:
+    def _finish(self, track: Track, row: torch.Tensor, outputs: int) -> dict[str, list[Captured]]:
         prompt, end = track.prompt_length, track.prompt_length + outputs
         none = row[:0]
         prompt_states = torch.cat(track.prompt_states) if track.prompt_states else none
@@ -241,10 +241,10 @@ class Capture:
             output_sum = row[OUTPUT_SUM] - (row[LATEST + end % 2] if track.seen > end else 0)
             output_last = row[LATEST + (end - 1) % 2]
 
-        found: dict[str, list[Piece]] = {}
+        found: dict[str, list[Captured]] = {}
         for name, each in self._wanted.items():
             if each.of == "encoder":
-                found[name] = [_piece(1, track.encoded[item][each.pool]) for item in track.media]
+                found[name] = [_captured(1, track.encoded[item][each.pool]) for item in track.media]
                 continue
             with_prompt, with_output = each.span != "output", each.span != "prompt" and outputs > 0
             count = prompt * with_prompt + outputs * with_output
@@ -256,7 +256,7 @@ class Capture:
             else:
                 value = torch.cat([none, *[prompt_states] * with_prompt, *[output_states] * with_output])
             first = self.layers.index(each.layer) * self._width
-            found[name] = [_piece(count, value[..., first : first + self._width])]
+            found[name] = [_captured(count, value[..., first : first + self._width])]
         return found
 
     def _index(self, values: np.ndarray) -> torch.Tensor:
@@ -274,5 +274,5 @@ def _pooled(positions: torch.Tensor, pool: str) -> torch.Tensor:
     return positions[-1] if pool == "last" else positions
 
 
-def _piece(count: int, value: torch.Tensor) -> Piece:
+def _captured(count: int, value: torch.Tensor) -> Captured:
     return count, value.float().numpy().tobytes(), value.shape[-1]

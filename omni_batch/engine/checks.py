@@ -9,6 +9,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.exceptions import VLLMClientError
 from vllm.renderers.hf import ChatTemplateResolutionError
 
+from omni_batch.backend.messages import EngineSpec, Launch, StageSettings, Widths, Work
 from omni_batch.config import Stage
 from omni_batch.engine import internals
 from omni_batch.engine.arguments import vllm_config
@@ -20,7 +21,6 @@ from omni_batch.engine.speech import Transcriber
 from omni_batch.errors import JobError, RowError
 from omni_batch.omni import omni_renderer
 from omni_batch.records import Media, Prompt, Tensor
-from omni_batch.worker.messages import EngineSpec, Launch, Settings, Widths, Work
 
 
 def checked_renderer(launch: Launch) -> Any:
@@ -37,7 +37,7 @@ def checked_renderer(launch: Launch) -> Any:
     return renderer
 
 
-def checked_widths(renderer: Any, settings: Settings) -> Widths:
+def checked_widths(renderer: Any, settings: StageSettings) -> Widths:
     config, stage = renderer.config, settings.stage
     model = config.model_config
     _check_task(model, stage)
@@ -79,7 +79,7 @@ def _check_task(model: ModelConfig, stage: Stage) -> None:
         raise JobError(f"task: {stage.model.name} has {model.hf_config.num_labels} labels. Use classify.")
 
 
-def _check_prompt(renderer: Any, settings: Settings) -> None:
+def _check_prompt(renderer: Any, settings: StageSettings) -> None:
     stage, prompt = settings.stage, settings.stage.prompt
     taken = renderer.mm_processor.info.supported_mm_limits if renderer.mm_processor else {}
     for key, modalities in {"images": {"image"}, "audio": {"audio"}, "video": {"video", "image"}}.items():
@@ -105,7 +105,7 @@ def _check_prompt(renderer: Any, settings: Settings) -> None:
             pass  # the template may need what only real rows have
 
 
-def _check_takes_embeddings(renderer: Any, settings: Settings, modality: Any) -> None:
+def _check_takes_embeddings(renderer: Any, settings: StageSettings, modality: Any) -> None:
     width = encoder_width(renderer.model_config, modality)
     blank = Media(
         modality, Tensor(bytes(4 * width), (1, width), "float32"), digest="blank", is_embedding=True

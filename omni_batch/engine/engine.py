@@ -10,6 +10,7 @@ from vllm import LLMEngine, PoolingRequestOutput, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from omni_batch.backend.messages import Launch, Report, StageSettings
 from omni_batch.engine.adapters import load_adapters
 from omni_batch.engine.capture import KEEP_STATES
 from omni_batch.engine.media_cache import MediaSender
@@ -17,19 +18,18 @@ from omni_batch.engine.outputs import Outputs
 from omni_batch.engine.parameters import Parameters
 from omni_batch.engine.ranks import check_ranks_agree
 from omni_batch.engine.reasoning import reasoning_of
-from omni_batch.engine.render import Request
+from omni_batch.engine.render import Rendered
 from omni_batch.engine.speech import with_decoder_tokens
 from omni_batch.errors import RowError, RunError
 from omni_batch.omni import OmniProcessor
 from omni_batch.records import Result
-from omni_batch.worker.messages import Launch, Report, Settings
 
 
 @dataclass(slots=True)
 class Flight:
     """A row inside the engine: one engine request for each piece of each sample."""
 
-    request: Request
+    request: Rendered
     uncached: bool = False  # a second try, which shares nothing with other rows and so misses no state
     num_pieces: int = 0
     engine_ids: list[str] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._running)
 
-    def use(self, settings: Settings) -> None:
+    def use(self, settings: StageSettings) -> None:
         self._embeddings = settings.stage.embeddings
         self._parameters = Parameters(self._llm.model_config, settings)
         self._reasoning = reasoning_of(self._renderer, settings.stage)
@@ -72,8 +72,8 @@ class Engine:
         wanted = {name: embedding.model_dump() for name, embedding in self._embeddings.items()}
         self._shares_prefixes = self._llm.collective_rpc("start_capture", args=(wanted,))[0]
 
-    def add(self, request: Request) -> None:
-        flight = Flight(request, request.task_id in self._retrying, len(request.pieces))
+    def add(self, request: Rendered) -> None:
+        flight = Flight(request, request.request_id in self._retrying, len(request.pieces))
         try:
             for piece, params in self._engine_requests(flight):
                 self._submit(flight, piece, params)
@@ -83,13 +83,13 @@ class Engine:
             self._llm.abort_request(flight.engine_ids, internal=True)
             self._running = {key: value for key, value in self._running.items() if value[0] is not flight}
             self._take([(engine_id, 0, 0) for engine_id in flight.engine_ids])
-            self._refused.append(Result(request.task_id, error=RowError("validate", str(error))))
-            self._released.append(request.task_id)
+            self._refused.append(Result(request.request_id, error=RowError("validate", str(error))))
+            self._released.append(request.request_id)
         if not request.language:
             request.pieces = []  # the engine holds the media now
 
     def step(self) -> list[int]:
-        """Advance the engine by one step. Returns the ids of the tasks that have left it."""
+        """Advance the engine by one step. Returns the ids of the requests that have left it."""
         for output in self._llm.step() if self._running else ():
             if _finish_reason(output) == "abort":  # our own aborts give no output
                 raise RuntimeError("the engine was told to shut down")
@@ -102,7 +102,7 @@ class Engine:
                 self._transcribe(flight)
             else:
                 self._finished.append(flight)
-                self._released.append(flight.request.task_id)
+                self._released.append(flight.request.request_id)
         released, self._released = self._released, []
         return released
 
@@ -121,9 +121,9 @@ class Engine:
                 continue
             if lost_media:
                 self._media.reset()
-            again.append(flight.request.task_id)
+            again.append(flight.request.request_id)
         self._retrying.update(again)
-        self._retrying.difference_update(result.task_id for result in results)
+        self._retrying.difference_update(result.request_id for result in results)
         return Report(results, again=again)
 
     def _engine_requests(self, flight: Flight) -> list[tuple[dict[str, Any], Any]]:
@@ -211,14 +211,14 @@ class Engine:
                 for start in range(0, len(captures), size)
             ]
         except RowError as error:
-            return Result(request.task_id, error=error)
+            return Result(request.request_id, error=error)
         except Exception as error:  # a parser, or the model's own clean-up, may fail on any answer
             traceback.print_exc()
             cause = f"the answer could not be read: {type(error).__name__}: {error}"
-            return Result(request.task_id, error=RowError("engine", cause))
+            return Result(request.request_id, error=RowError("engine", cause))
         for sample in samples:
             sample["truncated"] = request.truncated
-        return Result(request.task_id, samples)
+        return Result(request.request_id, samples)
 
 
 def _finish_reason(output: Any) -> str | None:

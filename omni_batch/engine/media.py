@@ -13,6 +13,7 @@ from vllm.multimodal.video import get_video_loader_backend_for_processor
 from vllm.transformers_utils.processor import get_video_processor_cls_name
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from omni_batch.backend.messages import StageSettings
 from omni_batch.config import Stage
 from omni_batch.errors import RowError
 from omni_batch.media.allowance import Allowance
@@ -20,7 +21,6 @@ from omni_batch.media.decode import decode_audio, decode_image, decode_video
 from omni_batch.omni.payload import to_torch, unpack
 from omni_batch.omni.processor import usable_embeddings
 from omni_batch.records import Media, Prompt, Tensor
-from omni_batch.worker.messages import Settings
 
 FRAMES_FOR_IMAGE_MODELS = 8
 # The processor works on a copy of what was decoded.
@@ -38,7 +38,7 @@ class MediaLoader:
         self._allowance = allowance
         self._decoded: dict[tuple[str, str | None, bool], list[Item]] = {}
 
-    def load(self, prompt: Prompt, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
+    def load(self, prompt: Prompt, settings: StageSettings) -> tuple[Prompt, dict[str, Any]]:
         """The prompt with vLLM's content parts, and the keys that give vLLM the media themselves."""
         if not self._modalities:
             raise RowError(
@@ -76,7 +76,7 @@ class MediaLoader:
         if self._allowance:
             self._allowance.reserve(DECODED_COPIES * num_bytes)
 
-    def _items(self, media: Media, settings: Settings, with_sound: bool) -> list[Item]:
+    def _items(self, media: Media, settings: StageSettings, with_sound: bool) -> list[Item]:
         digest, limits = str(media.digest), settings.limits
         if media.is_embedding:
             assert isinstance(media.content, Tensor)

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 from vllm import PoolingRequestOutput, RequestOutput, SamplingParams
 
+from omni_batch.backend.messages import StageSettings
 from omni_batch.config import Embedding
 from omni_batch.engine.media import encoder_column_width, encoder_width
 from omni_batch.engine.reasoning import Arguments, Reasoning
 from omni_batch.engine.speech import transcript
 from omni_batch.errors import RowError
-from omni_batch.worker.messages import Settings
 
 
 class Outputs:
-    def __init__(self, renderer: Any, settings: Settings, reasoning: Reasoning | None) -> None:
+    def __init__(self, renderer: Any, settings: StageSettings, reasoning: Reasoning | None) -> None:
         self._renderer, self._stage, self._include = renderer, settings.stage, settings.include
         self._reasoning = reasoning
 

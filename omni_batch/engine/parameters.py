@@ -10,8 +10,8 @@ from vllm.config import ModelConfig
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from omni_batch.backend.messages import StageSettings
 from omni_batch.engine.arguments import typed_options
-from omni_batch.worker.messages import Settings
 
 # The most that vLLM's GPU sampler has room for. It finds out in mid-step, and dies.
 SAMPLER_LIMITS = {"allowed_token_ids": 1024, "logit_bias": 1024}
@@ -22,7 +22,7 @@ NEVER = -1e9  # as a logit bias
 class Parameters:
     """Makes the parameters of each engine request. There is one request for each sample of a row."""
 
-    def __init__(self, model: ModelConfig, settings: Settings) -> None:
+    def __init__(self, model: ModelConfig, settings: StageSettings) -> None:
         stage = settings.stage
         self._kind = SamplingParams if stage.task == "generate" else PoolingParams
         self._suppressed: dict[int, float] = {}

@@ -19,6 +19,7 @@ from vllm.utils.jsontree import json_iter_leaves
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
+from omni_batch.backend.messages import StageSettings, Work
 from omni_batch.engine.long_text import shortened
 from omni_batch.engine.media import MediaLoader
 from omni_batch.engine.media_checks import ClipCheck, check_placeholders
@@ -30,7 +31,6 @@ from omni_batch.media.allowance import Allowance
 from omni_batch.omni.payload import from_raw_bytes, raw_bytes, to_torch, unpack
 from omni_batch.omni.renderer import PAYLOAD_KEYS
 from omni_batch.records import Prompt
-from omni_batch.worker.messages import Settings, Work
 
 MAX_MESSAGE_CHARS = 600  # a processor's error can quote the row's pixels
 
@@ -43,10 +43,10 @@ TENSOR_REDUCERS: dict[type, Callable[[Any], Any]] = {
 
 
 @dataclass(slots=True)
-class Request:
+class Rendered:
     """A rendered row. It has several pieces when a clip was split, or when two texts are compared."""
 
-    task_id: int
+    request_id: int
     identity: str
     sampling: dict[str, Any] | None
     adapter: str | None
@@ -60,7 +60,7 @@ class Request:
     media_bytes: dict[str, int] = field(default_factory=dict)  # by each item's hash
 
 
-def _measure(request: Request) -> None:
+def _measure(request: Rendered) -> None:
     for piece in request.pieces:
         _, decoder = split_enc_dec_input(piece)
         request.num_bytes += 40 * len(decoder.get("prompt_token_ids") or ())  # each a Python int in a list
@@ -112,10 +112,10 @@ class RowRenderer:
         torch.set_num_threads(1)
         cv2.setNumThreads(1)
 
-    def render(self, settings: Settings, works: list[Work]) -> Iterator[Request | RowError]:
-        for task_id, prompt, identity in works:
+    def render(self, settings: StageSettings, works: list[Work]) -> Iterator[Rendered | RowError]:
+        for request_id, prompt, identity in works:
             adapter = prompt.adapter or settings.stage.model.adapter
-            request = Request(task_id, identity, prompt.sampling, adapter, prompt.priority)
+            request = Rendered(request_id, identity, prompt.sampling, adapter, prompt.priority)
             request.template_arguments = prompt.chat_template_kwargs
             try:
                 self._fill(request, settings, prompt)
@@ -131,7 +131,7 @@ class RowRenderer:
                 yield RowError("render", f"{type(error).__name__}: {error}"[:MAX_MESSAGE_CHARS])
         self._media.forget()
 
-    def chat(self, settings: Settings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
+    def chat(self, settings: StageSettings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
         params = self._chat_params(settings.stage.prompt.chat_template, prompt)
         # skip_mm_cache picks vLLM's cache that keeps whole items here, and assumes nothing of the engine.
         _, (rendered,) = self._renderer.render_chat(
@@ -157,7 +157,7 @@ class RowRenderer:
         _, rendered = self._renderer.render_messages(prompt.messages, self._chat_params(template, prompt))
         return rendered.get("prompt") or self._renderer.tokenizer.decode(rendered["prompt_token_ids"])
 
-    def _fill(self, request: Request, settings: Settings, prompt: Prompt) -> None:
+    def _fill(self, request: Rendered, settings: StageSettings, prompt: Prompt) -> None:
         config, adapters = settings.stage.prompt, settings.stage.model.adapters
         if (name := request.adapter) is not None and name not in adapters:
             raise RowError("validate", f"adapter {name!r} is not in model.adapters.{suggest(name, adapters)}")
@@ -190,7 +190,7 @@ class RowRenderer:
                 check_placeholders(piece, extras["multi_modal_data"])
                 self._check_clips(piece, extras, render)
 
-    def _within_context(self, request: Request, settings: Settings, prompt: Prompt, extras: Any) -> Any:
+    def _within_context(self, request: Rendered, settings: StageSettings, prompt: Prompt, extras: Any) -> Any:
         chat = prompt.messages is not None
         tokenizing = self._chat_tokenizing if chat else self._renderer.default_cmpl_tok_params
         if (side := settings.stage.prompt.truncate) is None:
@@ -210,7 +210,7 @@ class RowRenderer:
         piece.pop("prompt", None)  # the text before the cut
         return piece
 
-    def _piece(self, settings: Settings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
+    def _piece(self, settings: StageSettings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
         if prompt.messages is not None:
             return self.chat(settings, prompt, extras, tokenizing)
         if prompt.text_pair is not None:
@@ -224,7 +224,7 @@ class RowRenderer:
         parsed = parse_model_prompt(self._model, raw)
         return self._renderer.render_cmpl([parsed], tokenizing, skip_mm_cache=True)[0]
 
-    def _pair(self, settings: Settings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
+    def _pair(self, settings: StageSettings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
         from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 
         text, tokens = self._scorer.get_score_prompt(

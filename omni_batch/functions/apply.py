@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.arrow.python import to_arrow, to_python_with_errors, would_change
 from omni_batch.config.function import FunctionConfig
 from omni_batch.errors import JobError, RowError, suggest
 from omni_batch.functions.code import load
 from omni_batch.functions.guard import each_row, row_error
-from omni_batch.plain import to_arrow, to_python_with_errors, would_change
 from omni_batch.records import Filtered
 
 

@@ -7,8 +7,8 @@ import re
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+from omni_batch.arrow import tensors
 from omni_batch.errors import RowError
-from omni_batch.media import tensors
 from omni_batch.media.identity import with_content
 from omni_batch.records import Media, Modality, Tensor
 

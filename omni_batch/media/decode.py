@@ -10,9 +10,9 @@ import av
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
 
+from omni_batch.arrow.tensors import to_numpy
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError
-from omni_batch.media.tensors import to_numpy
 from omni_batch.media.web import printable
 from omni_batch.records import Media, Tensor
 

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import TypeVar
 
-from omni_batch.budget import Account
+from omni_batch.io.budget import Account
 from omni_batch.records import Media
 
 T = TypeVar("T")

@@ -42,7 +42,7 @@ _SHOWN_CHARS = 120
 _CHANGES_SHOWN = 12
 
 # By key: a digest to compare, and text that is safe to store and to show.
-Settings = Mapping[str, list[str]]
+FixedSettings = Mapping[str, list[str]]
 
 
 def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
         raise JobError(f"engine, sampling: a value cannot be recorded: {error}.") from None
 
 
-def settings(job: Job, source: "Source") -> Settings:
+def settings(job: Job, source: "Source") -> FixedSettings:
     """Everything that must stay the same for a job to be resumed."""
     values: dict[str, Any] = {
         "output": job.output.model_dump(include={"format", "keep", "include", "prefix", "conversation"}),
@@ -98,7 +98,7 @@ def settings(job: Job, source: "Source") -> Settings:
     return {key: [_digest(value), _shown(hide(_text(value)))] for key, value in flat.items()}
 
 
-def changes(before: Settings, after: Settings) -> list[str]:
+def changes(before: FixedSettings, after: FixedSettings) -> list[str]:
     """A line for each difference."""
     unset = ["", "absent"]
     pairs = {key: (before.get(key, unset), after.get(key, unset)) for key in {**before, **after}}

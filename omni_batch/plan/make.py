@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -11,19 +12,21 @@ from blake3 import blake3
 
 from omni_batch.config import Job
 from omni_batch.errors import JobError
+from omni_batch.io.folder import Folder
 from omni_batch.plan.hashing import HASH_VERSION, Hashing, StoredStage, version_1_stages
-from omni_batch.plan.identity import Settings, changes, result_identity, settings
+from omni_batch.plan.identity import FixedSettings, changes, result_identity, settings
 from omni_batch.plan.models import pin_models
 from omni_batch.plan.output import settle_output
 from omni_batch.plan.sizing import choose_part_rows
 from omni_batch.secrets import redact_urls, redact_values, redacted_job
-from omni_batch.sinks.folder import Folder
-from omni_batch.sinks.layout import EVERY_ROW, FORMAT_VERSION, PLAN
-from omni_batch.sinks.lease import Busy, Lease
-from omni_batch.sinks.ownership import clear, foreign_entries, has_rows, is_overwriting, is_unfinished
 from omni_batch.sources import Source, open_source
+from omni_batch.store.layout import EVERY_ROW, FORMAT_VERSION, PLAN
+from omni_batch.store.lease import Busy, Lease, lease
+from omni_batch.store.ledger import Ledger
+from omni_batch.store.ownership import clear, foreign_entries, has_rows, is_overwriting, is_unfinished
+from omni_batch.store.stage import Shape, Store
 
-Record = dict[str, Any]  # the contents of plan.json
+StoredPlan = dict[str, Any]  # the contents of plan.json
 _RECORD_KEYS = {"digest", "rows", "job", "commits", "source", "part_rows", "settings"}
 
 log = logging.getLogger(__name__)
@@ -42,7 +45,21 @@ class Plan:
         stored = self.version_1_stages[stage] if self.version_1_stages else None
         return Hashing.of(result_identity(self.job, self.job.stages[stage]), stored)
 
-    def verify(self) -> None:
+    def store(self, stage: int) -> Store:
+        job, features = self.job, (self.source.schema.metadata or {}).get(b"huggingface")
+        prefixes = list(map(job.prefix, job.stages))
+        shape = Shape(
+            self.source.num_rows, self.part_rows, job.output.format, job.output.prefix, prefixes, features
+        )
+        return Store(self.folder, shape, stage)
+
+    def ledger(self, stage: int) -> Ledger:
+        return Ledger(self.store(stage))
+
+    def lease(self, rows: range) -> AbstractContextManager[Lease]:
+        return lease(self.folder, rows, self._verify)
+
+    def _verify(self) -> None:
         """Raise `JobError` if another job has taken the folder since this plan was made."""
         if (read_plan(self.folder) or {}).get("digest") != self.digest:
             raise JobError(
@@ -55,7 +72,7 @@ def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
     _check_counts(job)
     folder = Folder(job.output.path, job.output.storage_options)
 
-    def resolved(known: Record) -> tuple[Source, Job, dict[str, str], Settings]:
+    def resolved(known: StoredPlan) -> tuple[Source, Job, dict[str, str], FixedSettings]:
         """With the revisions and scans that `known` holds."""
         source = open_source(job.source, known=known.get("source"))
         check(source)
@@ -87,7 +104,7 @@ def overwrites_alone(job: Job) -> bool:
     return job.run.overwrite and int(job.run.shard.partition("/")[2]) == 1
 
 
-def read_plan(folder: Folder) -> Record | None:
+def read_plan(folder: Folder) -> StoredPlan | None:
     try:
         record = json.loads(folder.read(PLAN))
     except FileNotFoundError:
@@ -110,7 +127,7 @@ def _check_counts(job: Job) -> None:
             ) from None
 
 
-def _stored_plan(folder: Folder, job: Job) -> Record | None:
+def _stored_plan(folder: Folder, job: Job) -> StoredPlan | None:
     # The plan is the first thing written, so listing before reading it never mistakes a shard's files.
     found = foreign_entries(folder)
     stored = read_plan(folder)
@@ -130,14 +147,14 @@ def _stored_plan(folder: Folder, job: Job) -> Record | None:
     return stored
 
 
-def _resumable(folder: Folder, job: Job, stored: Record | None) -> Record:
+def _resumable(folder: Folder, job: Job, stored: StoredPlan | None) -> StoredPlan:
     """The stored plan, if this run is to go on with it should it be of the same job. Otherwise empty."""
     if not stored or stored["format_version"] != FORMAT_VERSION:
         return {}
     return {} if overwrites_alone(job) and not is_unfinished(folder, stored["rows"]) else stored
 
 
-def _resumed(record: Record, job: Job, source: Source, folder: Folder) -> Plan:
+def _resumed(record: StoredPlan, job: Job, source: Source, folder: Folder) -> Plan:
     if overwrites_alone(job):
         log.warning("run.overwrite: this same job is unfinished in the folder, so it resumes.")
         # Their cause may have been fixed, and whoever overwrites expects them to be computed.
@@ -147,7 +164,7 @@ def _resumed(record: Record, job: Job, source: Source, folder: Folder) -> Plan:
     return Plan(job, source, record["part_rows"], folder, record["digest"], version_1_stages(record))
 
 
-def _record(job: Job, source: Source, commits: dict[str, str], current: Settings) -> Record:
+def _record(job: Job, source: Source, commits: dict[str, str], current: FixedSettings) -> StoredPlan:
     decisive = {"part_rows": choose_part_rows(job, source), "settings": current}
     return {
         "format_version": FORMAT_VERSION,
@@ -161,7 +178,9 @@ def _record(job: Job, source: Source, commits: dict[str, str], current: Settings
     }
 
 
-def _replace(folder: Folder, stored: Record, record: Record, job: Job, differences: list[str]) -> bool:
+def _replace(
+    folder: Folder, stored: StoredPlan, record: StoredPlan, job: Job, differences: list[str]
+) -> bool:
     """Clear the folder and store a new plan. False if someone else replaced the stored one first."""
     changed = f"output.path: {folder} holds a different job.\n" + "".join(
         f"  {line}\n" for line in differences
@@ -192,5 +211,5 @@ def _replace(folder: Folder, stored: Record, record: Record, job: Job, differenc
         raise
 
 
-def _encoded(record: Record) -> bytes:
+def _encoded(record: StoredPlan) -> bytes:
     return json.dumps(record).encode()

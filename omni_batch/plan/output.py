@@ -3,9 +3,9 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from omni_batch.columns.schema import kept_columns
 from omni_batch.config import Job
 from omni_batch.prompts.embedded import embeds_media, may_embed_media
-from omni_batch.sinks.columns import kept_columns
 from omni_batch.sources import Source
 
 SAMPLE_ROWS = 1000

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.backend.messages import Widths
+from omni_batch.columns.schema import stage_fields
 from omni_batch.config import Embedding, Job, Stage
-from omni_batch.sinks.columns import stage_fields
-from omni_batch.worker.messages import Widths
 
 if TYPE_CHECKING:
     from omni_batch.sources import Source

@@ -7,12 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from omni_batch.arrow import tensors
 from omni_batch.config.prompt import PromptConfig
 from omni_batch.config.schema import Limits
 from omni_batch.errors import JobError, RowError
 from omni_batch.functions import RowFunction
 from omni_batch.functions.guard import each_row
-from omni_batch.media import cells, tensors
+from omni_batch.media import cells
 from omni_batch.media.identity import UuidLedger
 from omni_batch.prompts.conversations import before_last_answer, earlier_answers, read_conversation
 from omni_batch.prompts.placement import Items, place_media

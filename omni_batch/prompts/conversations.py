@@ -11,7 +11,7 @@ from typing import Any
 from omni_batch.errors import RowError
 from omni_batch.media import cells
 from omni_batch.prompts.parts import read_content
-from omni_batch.prompts.placement import Message, Part
+from omni_batch.prompts.placement import ContentPart, Message
 from omni_batch.prompts.values import expect, parse_json, without_nulls
 from omni_batch.records import Modality
 
@@ -135,7 +135,7 @@ def _with_parts_as_keys(turn: Turn) -> Turn:
     return turn
 
 
-def _after_media(turn: Turn, content: str | list[Part]) -> str | list[Part]:
+def _after_media(turn: Turn, content: str | list[ContentPart]) -> str | list[ContentPart]:
     media = [
         item
         for key, modality in _MEDIA_KEYS.items()

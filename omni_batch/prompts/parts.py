@@ -5,7 +5,7 @@ from typing import Any
 
 from omni_batch.errors import RowError
 from omni_batch.media import cells
-from omni_batch.prompts.placement import Part, Slot
+from omni_batch.prompts.placement import ContentPart, Slot
 from omni_batch.prompts.values import expect, without_nulls
 from omni_batch.records import Modality
 
@@ -28,7 +28,7 @@ _MEDIA_PARTS: dict[str, Modality] = {
 _FOREIGN_KEYS = ("source", "data", "file_id", "file_name", "inline_data")
 
 
-def read_content(content: Any) -> str | list[Part]:
+def read_content(content: Any) -> str | list[ContentPart]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | dict):
@@ -40,7 +40,7 @@ def read_content(content: Any) -> str | list[Part]:
     return "\n".join(texts) if len(texts) == len(parts) else parts  # as vLLM joins them
 
 
-def _parts(part: Any) -> list[Part]:
+def _parts(part: Any) -> list[ContentPart]:
     """A part with no type gives one for each of its keys, as `{"image": ..., "text": ...}` does."""
     if isinstance(part, str):
         return [part]
@@ -66,7 +66,7 @@ def _text(part: dict[str, Any]) -> str:
     return text
 
 
-def _media(part: dict[str, Any], kind: str) -> Part:
+def _media(part: dict[str, Any], kind: str) -> ContentPart:
     modality = _MEDIA_PARTS[kind]
     keys = (kind, f"{modality}_url", "url", "path", "bytes", "value", modality, "base64")
     value = next((part[key] for key in keys if key in part), None)

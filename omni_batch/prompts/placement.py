@@ -19,7 +19,7 @@ class Slot:
     number: int | None = None
 
 
-Part = str | Media | Slot
+ContentPart = str | Media | Slot
 Message = dict[str, Any]
 Items = dict[Modality, list[Media | None]]  # numbered from 1; None where a cell is null
 
@@ -54,10 +54,10 @@ def place_media(messages: list[Message], items: Items) -> tuple[list[Message], t
     return placed, tuple(media)
 
 
-def _split_at_markers(message: Message, items: Items, numbered: set[Slot]) -> list[Part]:
+def _split_at_markers(message: Message, items: Items, numbered: set[Slot]) -> list[ContentPart]:
     """A marker stays text in an answer, in a row without such media, and where its number came before."""
     content = message["content"]
-    parts: list[Part] = []
+    parts: list[ContentPart] = []
     for part in [content] if isinstance(content, str) else content:
         if not isinstance(part, str) or message["role"] not in ("user", "tool"):
             parts.append(part)
@@ -75,7 +75,7 @@ def _split_at_markers(message: Message, items: Items, numbered: set[Slot]) -> li
 
 
 def _share_out(
-    modality: Modality, items: Items, contents: list[list[Part]], numbered: set[Slot]
+    modality: Modality, items: Items, contents: list[list[ContentPart]], numbered: set[Slot]
 ) -> list[list[Media]]:
     """The items that no slot takes, then the items for each slot in turn."""
     by_number = {number: item for number, item in enumerate(items[modality], 1) if item}

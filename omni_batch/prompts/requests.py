@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any, get_args
 
+from omni_batch.arrow import tensors
 from omni_batch.errors import RowError, suggest
-from omni_batch.media import cells, tensors
+from omni_batch.media import cells
 from omni_batch.prompts import openai
 from omni_batch.prompts.conversations import read_conversation
 from omni_batch.prompts.values import expect, without_nulls

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from omni_batch.arrow import tensors
 from omni_batch.errors import RowError
-from omni_batch.media import tensors
 
 Reader = Callable[[pa.Scalar], Any]
 

@@ -11,16 +11,16 @@ from fsspec.utils import get_protocol
 
 from omni_batch.config import Job
 from omni_batch.errors import JobError, RowError, RunError
+from omni_batch.io.folder import Folder
+from omni_batch.pipeline.order import is_deterministic, request_digest
 from omni_batch.plan import result_identity
 from omni_batch.plan.hashing import Hashing, StoredStage, version_1_stages
-from omni_batch.plan.make import Record, read_plan
+from omni_batch.plan.make import StoredPlan, read_plan
 from omni_batch.records import Prompt
-from omni_batch.schedule import is_deterministic, request_digest
 from omni_batch.secrets import redacted_job
-from omni_batch.sinks.folder import Folder
-from omni_batch.sinks.layout import CLAIMS, DATA, EVERY_ROW, FORMAT_VERSION, PLAN, STAGES
-from omni_batch.sinks.parts import Part, Parts
-from omni_batch.sinks.tables import Columns, failed_rows, indices
+from omni_batch.store.layout import CLAIMS, DATA, EVERY_ROW, FORMAT_VERSION, PLAN, STAGES
+from omni_batch.store.parts import Part, Parts
+from omni_batch.store.tables import ColumnNames, failed_rows, indices
 
 KEY = np.dtype("S16")
 NO_KEY = b""  # of a row that has no request
@@ -35,7 +35,7 @@ class Origin(NamedTuple):
     serves: bool  # whether its answers are for the index's stage
     hashing: Hashing
     parts: Parts
-    columns: Columns
+    columns: ColumnNames
 
 
 class Index:
@@ -83,7 +83,7 @@ class Index:
         return np.asarray(self._entries[self._starts[self.slots(keys)] + copies])
 
     def read(self, number: int, names: Sequence[str]) -> pa.Table:
-        """Columns of a part, named here without the prefixes that they have there."""
+        """ColumnNames of a part, named here without the prefixes that they have there."""
         origin, part = self._parts[number]
         *_, parts, columns = self._origins[origin]
         stored = [columns.prefix + name for name in names]
@@ -142,7 +142,7 @@ def check_reuse(job: Job) -> None:
         _open(job, url)
 
 
-def _open(job: Job, url: str) -> tuple[Folder, Record]:
+def _open(job: Job, url: str) -> tuple[Folder, StoredPlan]:
     output = job.output
     options = output.storage_options if get_protocol(url) == get_protocol(output.path) else {}
     try:
@@ -173,7 +173,7 @@ def _keys(prompts: Sequence[Prompt | RowError], hashing: Hashing) -> np.ndarray:
     return as_keys([digest(hashing.prepared(prompt)) for prompt in prompts])
 
 
-def _origins(job: Job, number: int, opened: list[tuple[Folder, Record]]) -> Iterator[Origin]:
+def _origins(job: Job, number: int, opened: list[tuple[Folder, StoredPlan]]) -> Iterator[Origin]:
     """Every stage, since a hash says all that matters about the stage it came from."""
     identities = [result_identity(job, stage) for stage in job.stages]
     hashings = list(map(Hashing.of, identities))
@@ -186,7 +186,7 @@ def _origins(job: Job, number: int, opened: list[tuple[Folder, Record]]) -> Iter
             state, name = f"{STAGES}/{position}", f"{stage['name']}_" if stage["name"] else ""
             is_last = position == len(stages) - 1
             directory, format = (DATA, output["format"]) if is_last else (f"{state}/parts", "arrow")
-            columns = Columns(output["prefix"] + name, output["prefix"] + "sample")
+            columns = ColumnNames(output["prefix"] + name, output["prefix"] + "sample")
             parts = Parts(folder, directory, f"{state}/tallies", format, columns)
             hashing = Hashing.of(identities[number], stage if version_1_stages(record) else None)
             yield Origin(place, _successor(stage, position, rivals) == number, hashing, parts, columns)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import IO
 
 from omni_batch.errors import RunError
+from omni_batch.io.folder import STATE
 from omni_batch.plan import Plan
 from omni_batch.secrets import redactor
-from omni_batch.sinks.layout import STATE
 
 LOGS = f"{STATE}/logs"
 

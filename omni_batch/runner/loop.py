@@ -1,18 +1,18 @@
-"""The main loop: send tasks to the worker, take its results, commit them, and replace it if it is lost."""
+"""The main loop: send requests to the worker, take its results, commit them, and replace it if it is lost."""
 
 import time
 from collections.abc import Callable
 from functools import partial
 
+from omni_batch.backend.messages import Widths
 from omni_batch.errors import RunError
+from omni_batch.pipeline.feed import Feed
+from omni_batch.pipeline.multi_turn import Turns
+from omni_batch.pipeline.order import Request, rebatched
+from omni_batch.pipeline.results import Finished
 from omni_batch.records import Prompt, Result
-from omni_batch.runner.feed import Feed
 from omni_batch.runner.progress import Meter
 from omni_batch.runner.recovery import Recovery
-from omni_batch.runner.results import Finished
-from omni_batch.runner.turns import Turns
-from omni_batch.schedule import Task, rebatched
-from omni_batch.worker.messages import Widths
 from omni_batch.worker.process import Worker, WorkerLost
 
 POLL_S = 0.02
@@ -25,7 +25,7 @@ class Loop:
     def __init__(
         self,
         start_worker: Callable[[], Worker],
-        identities: Callable[[list[Task]], list[str]],
+        identities: Callable[[list[Request]], list[str]],
         commit: Callable[[Widths, Finished], None],
         turns: Turns,
         recovery: Recovery,
@@ -34,7 +34,7 @@ class Loop:
         self._start_worker, self._identities, self._commit = start_worker, identities, commit
         self._turns, self._recovery, self._meter = turns, recovery, meter
         self._worker = start_worker()
-        self._in_flight: dict[int, Task] = {}
+        self._in_flight: dict[int, Request] = {}
         self._finished: Finished = []
         self._feed: Feed
 
@@ -43,7 +43,7 @@ class Loop:
         self._feed, recovery, committed = feed, self._recovery, time.monotonic()
         while not feed.exhausted or self._in_flight or recovery.has_work or not self._worker.widths:
             self._dispatch()
-            # Committing frees the memory that waiting tasks need.
+            # Committing frees the memory that waiting requests need.
             if feed.admission.is_full or time.monotonic() - committed > COMMIT_INTERVAL_S:
                 self.commit()
                 committed = time.monotonic()
@@ -70,32 +70,32 @@ class Loop:
             for part in rebatched(batch):
                 self._submit(part)
 
-    def _submit(self, batch: list[Task]) -> None:
+    def _submit(self, batch: list[Request]) -> None:
         works = []
-        for task, identity in zip(batch, self._identities(batch), strict=True):
-            if isinstance(task.prompt, Prompt):
-                self._in_flight[task.id] = task
-                works.append(self._turns.work(task, identity))
+        for request, identity in zip(batch, self._identities(batch), strict=True):
+            if isinstance(request.prompt, Prompt):
+                self._in_flight[request.id] = request
+                works.append(self._turns.work(request, identity))
             else:
-                self._finish([(task, Result(task.id, error=task.prompt))])
+                self._finish([(request, Result(request.id, error=request.prompt))])
         if works:
             self._worker.submit(works)
 
     def _collect(self, timeout_s: float) -> None:
         for report in self._worker.poll(timeout_s, expecting=bool(self._in_flight)):
             self._meter.note_wait(report.waited_s, "render" if self._worker.is_rendering else "read")
-            answered = [(self._in_flight.pop(result.task_id), result) for result in report.results]
+            answered = [(self._in_flight.pop(result.request_id), result) for result in report.results]
             finished, next_turns = self._turns.advance(answered)
             self._recovery.again += [next_turns] if next_turns else []
-            self._finish([(task, result) for task, result in finished if task.positions])
-            if good := next((task for task, result in answered if result.error is None), None):
+            self._finish([(request, result) for request, result in finished if request.positions])
+            if good := next((request for request, result in answered if result.error is None), None):
                 self._finish(self._recovery.note_success(good))
 
     def _finish(self, finished: Finished) -> None:
         self._feed.admission.note_results(finished)
         self._finished += finished
-        for task, result in finished:
-            self._meter.count(result, len(task.positions))
+        for request, result in finished:
+            self._meter.count(result, len(request.positions))
 
     def _recover(self, lost: WorkerLost) -> None:
         self._worker.close()
@@ -104,8 +104,8 @@ class Loop:
         if lost.rendering is None:
             suspects = in_flight if self._worker.loaded else []
         else:
-            ids = {work.task_id for work in lost.rendering}
-            suspects = [task for task in in_flight if task.id in ids]
+            ids = {work.request_id for work in lost.rendering}
+            suspects = [request for request in in_flight if request.id in ids]
         self._recovery.note_loss(str(lost), in_flight, suspects, self._worker.loaded)
         self._meter.note_restart(str(lost))
         self._worker = self._start_worker()

@@ -7,23 +7,22 @@ from itertools import chain
 
 import numpy as np
 
-from omni_batch.budget import Budget
+from omni_batch.backend.messages import Widths
 from omni_batch.functions.main_thread import serving
+from omni_batch.io.budget import Budget
+from omni_batch.pipeline.feed import Feed
+from omni_batch.pipeline.multi_turn import Turns
+from omni_batch.pipeline.order import Request
+from omni_batch.pipeline.read import read_inputs
+from omni_batch.pipeline.results import Finished, results_tables, row_identities
 from omni_batch.plan import Plan
-from omni_batch.reuse.claims import claimed_index
-from omni_batch.runner.copying import Copier
-from omni_batch.runner.feed import Feed
-from omni_batch.runner.inputs import read_inputs
+from omni_batch.reuse.copy import Copier
+from omni_batch.reuse.sample_assignment import claimed_index
+from omni_batch.runner.fail_fast import FailFast
 from omni_batch.runner.loop import Loop
-from omni_batch.runner.opening import Opening
 from omni_batch.runner.progress import Meter
 from omni_batch.runner.recovery import Recovery, harmless_prompt
-from omni_batch.runner.results import Finished, results_tables, row_identities
-from omni_batch.runner.turns import Turns
 from omni_batch.runner.workers import Workers
-from omni_batch.schedule import Task
-from omni_batch.sinks.ledger import Ledger
-from omni_batch.worker.messages import Widths
 from omni_batch.worker.process import Worker
 
 
@@ -31,7 +30,7 @@ def run_stage(
     plan: Plan, number: int, rows: range, workers: Workers, meter: Meter, log: Callable[[str], None]
 ) -> None:
     job, stage = plan.job, plan.job.stages[number]
-    ledger, retry = Ledger(plan, number), job.run.retry_errors
+    ledger, retry = plan.ledger(number), job.run.retry_errors
     budget = Budget(job.run, workers.sharers)
     with ledger.writer(rows, retry, budget) as writer:
         if not any(map(len, ledger.pending(rows, retry))):
@@ -43,7 +42,7 @@ def run_stage(
         pending = filter(len, ledger.pending(rows, retry))
         if (first := next(pending, None)) is None:
             return
-        opening = Opening(job.run, rows)
+        fail_fast = FailFast(job.run, rows)
         identities = _seed_identities(plan, number, copier)
 
         def commit(widths: Widths, finished: Finished) -> None:
@@ -52,7 +51,7 @@ def run_stage(
                 writer.add(table)
             meter.note_write(time.monotonic() - started)
             if not meter.successes:
-                opening.note(finished)
+                fail_fast.note(finished)
 
         def start_worker() -> Worker:
             worker = workers.for_stage(job, number, meter.remaining, log)
@@ -79,14 +78,14 @@ def request_salt(plan: Plan, number: int) -> bytes:
     return plan.hashing(number).salt
 
 
-def _seed_identities(plan: Plan, number: int, copier: Copier | None) -> Callable[[list[Task]], list[str]]:
-    """The text that each task's seeds are made from. It differs from that of every other answer at hand."""
+def _seed_identities(plan: Plan, number: int, copier: Copier | None) -> Callable[[list[Request]], list[str]]:
+    """The text that each request's seeds are made from, which no other answer's seeds share."""
     common = f":stage {number}" if number else ""
     if (claimed := claimed_index(plan, number)) not in (None, copier and copier.index.digest):
         common += f":{plan.digest}:{claimed}"  # an earlier run copied answers that this one cannot see
 
-    def identities(batch: list[Task]) -> list[str]:
-        own = copier.seed_suffixes([task.digest for task in batch]) if copier else [""] * len(batch)
+    def identities(batch: list[Request]) -> list[str]:
+        own = copier.seed_suffixes([request.digest for request in batch]) if copier else [""] * len(batch)
         return [
             row + common + suffix for row, suffix in zip(row_identities(plan.job, batch), own, strict=True)
         ]

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from omni_batch.budget import window_bytes
+from omni_batch.backend.messages import EngineSpec, Launch, StageSettings
+from omni_batch.columns.schema import included
 from omni_batch.config import Job
 from omni_batch.hardware import granted_memory_bytes
-from omni_batch.sinks.columns import included
-from omni_batch.worker.messages import EngineSpec, Launch, Settings
+from omni_batch.io.budget import window_bytes
 from omni_batch.worker.process import Worker
 
 # A kept engine may start on a trial of three rows, and must be sized for the job after it.
@@ -25,7 +25,7 @@ class Workers:
 
     def for_stage(self, job: Job, number: int, rows: int, log: Callable[[str], None]) -> Worker:
         settings, *later = (
-            Settings(stage, included(job, stage), job.limits) for stage in job.stages[number:]
+            StageSettings(stage, included(job, stage), job.limits) for stage in job.stages[number:]
         )
         worker = self._worker
         if worker and not worker.closed and worker.engine.serves(settings.stage):

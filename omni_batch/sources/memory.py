@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 from blake3 import blake3
 
+from omni_batch.arrow.encoding import encode_image, encode_tensor, is_image, is_tensor
 from omni_batch.errors import JobError
 from omni_batch.sources.cells import MEDIA, TENSOR, media_feature
 from omni_batch.sources.huggingface import choose
-from omni_batch.sources.payloads import encode_image, encode_tensor, is_image, is_tensor
 from omni_batch.sources.reader import BATCH_ROWS, Batch, Reader, Scan, slices
 from omni_batch.sources.schemas import with_features
 from omni_batch.sources.storage import is_utf8

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from omni_batch.sources.payloads import spell
+from omni_batch.arrow.encoding import to_json_value
 from omni_batch.sources.reader import Batch, blank
 from omni_batch.sources.storage import is_utf8
 
@@ -16,7 +16,7 @@ JSON = pa.json_()
 STRINGS = pa.list_(pa.string())
 SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
 NUMBERS = (pa.int64(), pa.float64())
-SPELLABLE = (*NUMBERS, pa.bool_(), pa.string())
+WRITABLE_AS_TEXT = (*NUMBERS, pa.bool_(), pa.string())
 MAX_DEPTH = 16  # Arrow's formats refuse types nested much deeper
 
 Record = dict[str, Any] | str  # a row, or the reason why it is unreadable
@@ -49,9 +49,9 @@ def merge_types(first: pa.DataType, second: pa.DataType, nested: bool = False) -
         return _struct_of({f.name: merge_types(f.type, second[f.name].type, nested=True) for f in first})
     if nested:
         return JSON
-    if first in SPELLABLE and second in SPELLABLE:
+    if first in WRITABLE_AS_TEXT and second in WRITABLE_AS_TEXT:
         return pa.string()
-    if all(kind in (*SPELLABLE, STRINGS, pa.list_(pa.null())) for kind in (first, second)):
+    if all(kind in (*WRITABLE_AS_TEXT, STRINGS, pa.list_(pa.null())) for kind in (first, second)):
         return STRINGS
     return JSON
 
@@ -119,7 +119,9 @@ def _struct_of(fields: dict[str, pa.DataType]) -> pa.DataType:
 
 def _to_array(values: list[Any], kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
     if kind == JSON:
-        texts = [None if v is None else json.dumps(v, ensure_ascii=False, default=spell) for v in values]
+        texts = [
+            None if v is None else json.dumps(v, ensure_ascii=False, default=to_json_value) for v in values
+        ]
         return pa.array(texts, pa.string()).cast(JSON)
     if kind == pa.string():
         values = _as_strings(values)

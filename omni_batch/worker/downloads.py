@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from omni_batch.worker.messages import EngineSpec
+from omni_batch.backend.messages import EngineSpec
 
 
 def downloaded_bytes(engine: EngineSpec) -> int:

@@ -15,14 +15,14 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
 
+from omni_batch.backend.messages import Launch, Report, StageSettings
 from omni_batch.errors import JobError, RowError, RunError
+from omni_batch.io.channel import Channel
 from omni_batch.media.allowance import Allowance
 from omni_batch.records import Result
 from omni_batch.signals import STOP_SIGNALS
-from omni_batch.worker.channel import Channel
 from omni_batch.worker.cleanup import end_group
 from omni_batch.worker.environment import decoding_allowance, gathering_s
-from omni_batch.worker.messages import Launch, Report, Settings
 from omni_batch.worker.window import Window
 
 REPORT_INTERVAL_S = 0.25
@@ -102,7 +102,7 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
             if not engine.busy:
                 waited_s += window.wait(REPORT_INTERVAL_S / 5)
             for item in window.take():
-                if isinstance(item, Settings):
+                if isinstance(item, StageSettings):
                     control.send(checked_widths(renderer, item))
                     engine.use(item)
                 else:
@@ -144,7 +144,9 @@ def _die_with(processes: list[Any]) -> None:
     os._exit(1)
 
 
-def _render(base: Any, settings: Settings, allowance: Allowance, inbox: Channel, engine: Channel) -> None:
+def _render(
+    base: Any, settings: StageSettings, allowance: Allowance, inbox: Channel, engine: Channel
+) -> None:
     from omni_batch.engine.render import RowRenderer
 
     context = cache(engine.receive)  # the one thing that the engine sends, once it has loaded
@@ -158,7 +160,7 @@ def _render(base: Any, settings: Settings, allowance: Allowance, inbox: Channel,
         requests, failures = [], []
         for work, outcome in zip(works, renderer.render(settings, works), strict=True):
             if isinstance(outcome, RowError):
-                failures.append(Result(work.task_id, error=outcome))
+                failures.append(Result(work.request_id, error=outcome))
             else:
                 requests.append(outcome)
         inbox.send(failures)

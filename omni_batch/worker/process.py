@@ -13,14 +13,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from omni_batch.backend.messages import Launch, Report, StageSettings, Widths, Work
 from omni_batch.config import RunConfig
 from omni_batch.errors import RunError
-from omni_batch.worker.channel import Channel
+from omni_batch.io.channel import Channel
 from omni_batch.worker.cleanup import end_group
 from omni_batch.worker.diagnosis import Diagnosis
 from omni_batch.worker.downloads import downloaded_bytes
 from omni_batch.worker.environment import render_processes, worker_environment
-from omni_batch.worker.messages import Launch, Report, Settings, Widths, Work
 
 KILLED = ", which is how the kernel ends a process when memory runs out"
 
@@ -84,7 +84,7 @@ class Worker:
     def is_rendering(self) -> bool:
         return bool(self._rendering)
 
-    def use(self, settings: Settings) -> None:
+    def use(self, settings: StageSettings) -> None:
         """Go on to another stage. Nothing may be in flight."""
         self.settings, self.widths, self._last_sign = settings, None, time.monotonic()
         with suppress(OSError):
@@ -96,7 +96,7 @@ class Worker:
         return self.widths
 
     def submit(self, works: list[Work]) -> None:
-        self._unanswered.update((work.task_id, work) for work in works)
+        self._unanswered.update((work.request_id, work) for work in works)
         self._outbox.put(works)
 
     def poll(self, timeout_s: float, expecting: bool) -> list[Report]:
@@ -108,9 +108,9 @@ class Worker:
                 if isinstance(event, Report):
                     reports.append(event)
                     for result in event.results:
-                        del self._unanswered[result.task_id]
-                    for task_id in event.again:
-                        self._outbox.put([self._unanswered[task_id]])
+                        del self._unanswered[result.request_id]
+                    for request_id in event.again:
+                        self._outbox.put([self._unanswered[request_id]])
                 elif isinstance(event, Widths):
                     self.widths = event
                 elif reports:  # hand over what was finished before the failure first

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from omni_batch.worker.channel import Channel
+from omni_batch.io.channel import Channel
 
 # After this long without an arrival, no more requests are on their way.
 QUIET_S = 0.2
@@ -22,7 +22,8 @@ class Window:
         """The engine holds one copy of a media item of up to `max_shared_bytes`, else one for each sample."""
         self._max_rows, self._max_bytes, self._gathering_s = max_rows, max_bytes, gathering_s
         self._max_shared_bytes = max_shared_bytes
-        self._sizes: dict[int, tuple[int, dict[str, int]]] = {}  # by task id: its own, and its shared items'
+        # By request id: its own bytes, and those of its shared items.
+        self._sizes: dict[int, tuple[int, dict[str, int]]] = {}
         self._users: Counter[str] = Counter()
         self._bytes = 0
         self._arrived: list[Any] = []
@@ -51,11 +52,11 @@ class Window:
             arrived, self._arrived = self._arrived, []
         return arrived
 
-    def release(self, task_ids: list[int]) -> None:
-        if task_ids:
+    def release(self, request_ids: list[int]) -> None:
+        if request_ids:
             with self._changed:
-                for task_id in task_ids:
-                    self._remove(*self._sizes.pop(task_id, (0, {})))
+                for request_id in request_ids:
+                    self._remove(*self._sizes.pop(request_id, (0, {})))
                 self._changed.notify_all()
 
     def _receive_requests(self, channel: Channel) -> None:
@@ -71,7 +72,7 @@ class Window:
     def _admit(self, request: Any) -> None:
         shared = {name: size for name, size in request.media_bytes.items() if size <= self._max_shared_bytes}
         own = request.samples * (request.num_bytes + sum(request.media_bytes.values()) - sum(shared.values()))
-        self._sizes[request.task_id] = (own, shared)
+        self._sizes[request.request_id] = (own, shared)
         self._bytes += own + sum(size for name, size in shared.items() if name not in self._users)
         self._users.update(shared.keys())
 

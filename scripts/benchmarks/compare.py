@@ -15,10 +15,10 @@ from benchmarks.measure import measure, run_from_python, run_omni_batch
 from benchmarks.workloads import HEADLINE, TEXT, VISION, WORKLOADS, job_of, one_layer_model, write_rows
 from huggingface_hub import snapshot_download
 
+from omni_batch.backend.messages import EngineSpec
 from omni_batch.config.load import ROOT, load_job
 from omni_batch.hardware import engine_runs_on_cpu, granted_cores, granted_memory_bytes
 from omni_batch.worker.environment import ALLOCATOR
-from omni_batch.worker.messages import EngineSpec
 
 CONTENDERS = {
     "omni": "omni_batch",

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from benchmarks.overhead import WITHOUT_ENGINE
 from benchmarks.workloads import TEXT, VISION, photograph, words
 
-from omni_batch.sinks.folder import Folder
+from omni_batch.io.folder import Folder
 
 BUDGETS = {"lookahead_mb": 64, "window_mb": 64}
 STORE_BYTES_PER_S = 5e6

@@ -8,9 +8,9 @@ import random
 
 import numpy as np
 
+from omni_batch.backend.messages import Report
 from omni_batch.records import Result
 from omni_batch.worker.main import main
-from omni_batch.worker.messages import Report
 
 
 def logprobs(tokens, alternatives):
@@ -41,8 +41,8 @@ class NoEngine:
 
     def step(self):
         arrived, self._arrived = self._arrived, []
-        self._results += [Result(request.task_id, [self._sample(request)]) for request in arrived]
-        return [request.task_id for request in arrived]
+        self._results += [Result(request.request_id, [self._sample(request)]) for request in arrived]
+        return [request.request_id for request in arrived]
 
     def collect(self):
         results, self._results = self._results, []
@@ -58,7 +58,7 @@ class NoEngine:
         if self._logprobs:
             sample["logprobs"] = pickle.loads(self._logprobs)  # objects of its own, as a real answer has
         for name in self._unpooled:
-            sample[name] = np.full((length, self._width), request.task_id, np.float32)
+            sample[name] = np.full((length, self._width), request.request_id, np.float32)
         return sample
 
 

@@ -14,12 +14,10 @@ from unittest.mock import patch
 import pyarrow as pa
 
 from omni_batch.config import Job
+from omni_batch.export.summary import record_run
 from omni_batch.plan import Plan, make_plan
-from omni_batch.sinks.layout import DATA, STAGES, span_name
-from omni_batch.sinks.lease import lease
-from omni_batch.sinks.ledger import Ledger
-from omni_batch.sinks.summary import record_run
 from omni_batch.sources import SourceFile
+from omni_batch.store.layout import DATA, STAGES, span_name
 
 ROWS, FILES, SHARDS = 10**9, 10_000, 1000
 SEGMENTS_PER_SHARD = 16
@@ -66,8 +64,8 @@ def journal(plan: Plan, rows: range) -> None:
 
 
 def resume(plan: Plan, rows: range) -> int:
-    ledger = Ledger(plan, 0)
-    with lease(plan, rows), ledger.writer(rows):
+    ledger = plan.ledger(0)
+    with plan.lease(rows), ledger.writer(rows):
         return sum(map(len, ledger.pending(rows)))
 
 
@@ -93,10 +91,10 @@ def main(root: Path) -> None:
     timed("half done: one runner finds all rows", lambda: resume(plan, range(ROWS)))
     for shard in shards:
         journal(plan, shard[len(shard) // 2 :])
-    timed("half done: progress, with 16,000 segments", lambda: Ledger(plan, 0).progress().rows)
+    timed("half done: progress, with 16,000 segments", lambda: plan.ledger(0).progress().rows)
     plan.folder.delete([f"{STAGES}/0/journal/{name}" for name in plan.folder.sizes(f"{STAGES}/0/journal")])
     seal(plan, range(ROWS))
-    timed("complete: progress, with 20,000 parts", lambda: Ledger(plan, 0).progress().rows)
+    timed("complete: progress, with 20,000 parts", lambda: plan.ledger(0).progress().rows)
     timed("complete: summary", lambda: record_run(plan, shards[0], {"status": "complete"})["status"])
     print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MB")
 

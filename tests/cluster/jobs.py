@@ -11,9 +11,9 @@ import psutil
 import pyarrow.parquet as pq
 import yaml
 
-from omni_batch.sinks.folder import Folder
-from omni_batch.sinks.layout import STAGES, parse_span
-from omni_batch.sinks.lease import leases
+from omni_batch.io.folder import Folder
+from omni_batch.store.layout import STAGES, parse_span
+from omni_batch.store.lease import leases
 
 ROWS = 120
 TOKENS = 64

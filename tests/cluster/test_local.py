@@ -9,9 +9,9 @@ import sys
 import psutil
 import pytest
 
-from omni_batch.sinks.folder import Folder
-from omni_batch.sinks.lease import leases
+from omni_batch.io.folder import Folder
 from omni_batch.status import job_status
+from omni_batch.store.lease import leases
 from tests.cluster.jobs import (
     ROWS,
     assert_each_row_once,

@@ -5,9 +5,9 @@ import time
 import pytest
 
 from omni_batch import JobError
-from omni_batch.sinks.layout import LEASES, span_name
-from omni_batch.sinks.summary import record_run
+from omni_batch.export.summary import record_run
 from omni_batch.status import describe, job_status
+from omni_batch.store.layout import LEASES, span_name
 from tests.sinks.jobs import planned, work
 
 

@@ -8,10 +8,10 @@ import vllm._custom_ops  # noqa: F401
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.platforms import current_platform
 
+from omni_batch.backend.messages import EngineSpec
 from omni_batch.config import Stage
 from omni_batch.engine import cpu
 from omni_batch.engine.arguments import vllm_config
-from omni_batch.worker.messages import EngineSpec
 
 
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="needs a CPU engine")

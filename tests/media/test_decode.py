@@ -9,11 +9,11 @@ import pytest
 import soundfile
 from PIL import Image, ImageDraw, ImageFile, ImageOps
 
+from omni_batch.arrow.tensors import from_numpy
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError
 from omni_batch.media.decode import decode_audio, decode_image, decode_video
 from omni_batch.media.fetch import Fetcher
-from omni_batch.media.tensors import from_numpy
 from omni_batch.records import Media
 
 LIMITS = Limits()

@@ -7,9 +7,9 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from omni_batch.budget import Account
 from omni_batch.config import Limits
 from omni_batch.errors import RowError
+from omni_batch.io.budget import Account
 from omni_batch.media.fetch import Fetcher
 from omni_batch.media.reservation import BoundedFetcher, NoRoom, Reservation, reserve
 from omni_batch.records import Media

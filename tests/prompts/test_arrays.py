@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from omni_batch.arrow.tensors import from_numpy, to_numpy
 from omni_batch.config.schema import PromptConfig
-from omni_batch.media.tensors import from_numpy, to_numpy
-from omni_batch.prompts import bulky_columns
+from omni_batch.prompts import heavy_columns
 from omni_batch.records import Tensor
 
 STATES = np.random.default_rng(0).normal(size=(3, 4, 5))
@@ -143,7 +143,7 @@ def test_a_column_that_is_now_a_path_and_now_a_list(build):
 
 def test_bulky_columns():
     cell = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-    bulky = {
+    heavy = {
         "unused_images": pa.list_(cell),
         "raw": pa.binary(),
         "samples": pa.struct({"array": pa.list_(pa.float32()), "sampling_rate": pa.int32()}),
@@ -159,4 +159,4 @@ def test_bulky_columns():
         "tag": pa.string(),
     }
     config = PromptConfig(request="request", images=["raw", "urls"], additional_information=["bias", "tag"])
-    assert bulky_columns(pa.schema(bulky | small), config) == set(bulky)
+    assert heavy_columns(pa.schema(heavy | small), config) == set(heavy)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from omni_batch.columns.schema import kept_columns
 from omni_batch.config.load import load_job
 from omni_batch.plan.output import settle_output
-from omni_batch.sinks.columns import kept_columns
 from omni_batch.sources import open_source
 
 URL = "data:image/png;base64,AAAA"

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 from blake3 import blake3
 
+from omni_batch.arrow.tensors import from_numpy
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError
-from omni_batch.media.tensors import from_numpy
 from omni_batch.records import Prompt
 
 CHAT = [{"role": "user", "content": "Q"}]

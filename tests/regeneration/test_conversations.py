@@ -4,11 +4,11 @@ import pyarrow as pa
 import pytest
 
 from omni_batch import JobError
+from omni_batch.arrow.python import to_arrow, to_python
 from omni_batch.config import Limits, PromptConfig
-from omni_batch.plain import to_arrow, to_python
+from omni_batch.pipeline.multi_turn import next_request
 from omni_batch.prompts import PromptBuilder
 from omni_batch.prompts.rewrite import with_answers
-from omni_batch.runner.turns import next_request
 
 
 def chat(*texts, role="role", content="content", names=("user", "assistant")):

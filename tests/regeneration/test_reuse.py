@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 
 from omni_batch import JobError
+from omni_batch.backend.messages import Widths
 from omni_batch.config.load import load_job
+from omni_batch.pipeline.results import results_tables
 from omni_batch.plan import make_plan
 from omni_batch.records import Prompt, Result
 from omni_batch.reuse import count_reusable
-from omni_batch.reuse.claims import NO_COPY, Claims
-from omni_batch.runner.copying import Copier
-from omni_batch.runner.results import results_tables
+from omni_batch.reuse.copy import Copier
+from omni_batch.reuse.sample_assignment import NO_COPY, Claims
 from omni_batch.runner.stage import _feed
 from omni_batch.runner.workers import Workers
-from omni_batch.sinks.ledger import Ledger
-from omni_batch.worker.messages import Widths
 
 SAMPLED = {"temperature": 1.5, "seed": 0}
 
@@ -120,13 +119,14 @@ def test_media_are_known_by_content_and_not_by_path(job, tmp_path):
     for name in "ab":
         (tmp_path / name).write_text(name)
     old = planned("ab", "old")
-    feed, tasks = _feed(old, 0, range(2), iter([np.arange(2)])), []
+    feed, requests = _feed(old, 0, range(2), iter([np.arange(2)])), []
     while not feed.exhausted:
-        tasks += feed.get() or []
+        requests += feed.get() or []
     finished = [
-        (task, Result(task.id, [{"generation": task.prompt.media[0].content.decode()}])) for task in tasks
+        (request, Result(request.id, [{"generation": request.prompt.media[0].content.decode()}]))
+        for request in requests
     ]
-    with Ledger(old, 0).writer(range(2)) as writer:
+    with old.ledger(0).writer(range(2)) as writer:
         writer.add(*results_tables(old, 0, Widths(), finished, 1 << 20))
 
     (tmp_path / "a").rename(tmp_path / "moved")

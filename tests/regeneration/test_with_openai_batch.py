@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from omni_batch.config.load import load_job
+from omni_batch.export.responses import export_responses
+from omni_batch.job import run_job
 from omni_batch.plan import make_plan
-from omni_batch.runner.job import run_job
-from omni_batch.sinks.responses import export_responses
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 

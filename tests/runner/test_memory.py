@@ -11,16 +11,16 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 
-from omni_batch import budget
+from omni_batch import job as runner
+from omni_batch.backend.messages import Report, Widths
 from omni_batch.dry_run.sample import read_sample
+from omni_batch.export.report.previews import previews
+from omni_batch.io import budget
+from omni_batch.io.folder import Folder
 from omni_batch.plan import make_plan
 from omni_batch.records import Media, Result
-from omni_batch.report.previews import previews
-from omni_batch.runner import job as runner
 from omni_batch.runner import stage, workers
-from omni_batch.sinks.folder import Folder
 from omni_batch.sources import reader
-from omni_batch.worker.messages import Report, Widths
 from omni_batch.worker.process import WorkerLost
 from tests.sinks.jobs import make_job
 
@@ -54,7 +54,7 @@ class Hoarder:
         self._bench.waves.append(len(works))
         if any(work.prompt.text.startswith("poison") for work in works):
             raise WorkerLost("the engine died")
-        return [Report([Result(work.task_id, self._samples(work.prompt)) for work in works])]
+        return [Report([Result(work.request_id, self._samples(work.prompt)) for work in works])]
 
     def close(self):
         self.closed = True

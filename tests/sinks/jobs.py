@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from omni_batch.config import Job
 from omni_batch.plan import make_plan
-from omni_batch.sinks.ledger import INDEX, Ledger
+from omni_batch.store.ledger import INDEX
 
 SCHEMA = pa.schema(
     {
@@ -77,7 +77,7 @@ def pending(ledger, rows, retry_errors=False) -> list[int]:
 def work(plan, rows=None, failing=(), samples=1, retry_errors=False) -> list[int]:
     """Do a range as a runner would, out of order. Returns the rows that it had to compute."""
     rows = range(plan.source.num_rows) if rows is None else rows
-    ledger = Ledger(plan, len(plan.job.stages) - 1)
+    ledger = plan.ledger(len(plan.job.stages) - 1)
     with ledger.writer(rows, retry_errors) as writer:
         todo = pending(ledger, rows, retry_errors)
         shuffled = random.Random(0).sample(todo, len(todo))

@@ -5,8 +5,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from omni_batch.errors import JobError, RunError
-from omni_batch.sinks.folder import Folder
-from omni_batch.sinks.lease import lease
+from omni_batch.io.folder import Folder
 from tests.sinks.jobs import expected, output, planned, work
 
 
@@ -27,7 +26,7 @@ class RenamingFileSystem(MemoryFileSystem):
 def test_without_an_atomic_put_parts_are_renamed_into_place(tmp_path):
     fsspec.register_implementation("renaming", RenamingFileSystem, clobber=True)
     plan = planned(tmp_path, output={"path": f"renaming://{tmp_path}"})
-    with lease(plan, range(24)):
+    with plan.lease(range(24)):
         work(plan)
     assert output(plan) == expected(24)
 

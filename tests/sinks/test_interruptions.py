@@ -8,9 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from omni_batch.sinks import writer
-from omni_batch.sinks.folder import Folder
-from omni_batch.sinks.ledger import Ledger
+from omni_batch.io.folder import Folder
+from omni_batch.store import writer
 from tests.sinks.jobs import answers, output, pending, planned, segments, shards, work
 
 
@@ -73,7 +72,7 @@ def interrupt_everywhere(tmp_path, storage, seed, total):
         order, durable, good = random.Random(seed), set(), set()
         try:
             for rows, failing, retry in runs:
-                ledger = Ledger(mortal, 0)
+                ledger = mortal.ledger(0)
                 with ledger.writer(rows, retry) as sink:
                     todo = pending(ledger, rows, retry)
                     order.shuffle(todo)
@@ -88,7 +87,7 @@ def interrupt_everywhere(tmp_path, storage, seed, total):
 
         visible = [(row["id"], row["sample"]) for row in output(plan)]
         assert visible == sorted(set(visible))
-        ledger = Ledger(plan, 0)
+        ledger = plan.ledger(0)
         missing, to_retry = pending(ledger, range(total)), pending(ledger, range(total), retry_errors=True)
         assert not durable & set(missing) and not good & set(to_retry)
         assert ledger.progress()[:2] == (total - len(missing), len(to_retry) - len(missing))
@@ -100,7 +99,7 @@ def interrupt_everywhere(tmp_path, storage, seed, total):
         ]
         assert sorted(computed) == to_retry
         assert output(plan) == output(unbroken)
-        assert ledger.progress() == Ledger(unbroken, 0).progress()
+        assert ledger.progress() == unbroken.ledger(0).progress()
         assert ledger.is_complete() and not segments(plan)
         if mortal.folder.steps >= 0:
             return steps

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from omni_batch.errors import JobError, RunError
-from omni_batch.sinks import lease as leasing
-from omni_batch.sinks.lease import lease, leases
+from omni_batch.store import lease as leasing
+from omni_batch.store.lease import leases
 from tests.sinks.jobs import output, planned, segments, work
 
 
@@ -21,10 +21,10 @@ def beat_from_elsewhere(plan, at):
 
 def test_only_overlapping_rows_are_refused_and_only_while_held(tmp_path, storage):
     plan = planned(tmp_path, output=storage)
-    with lease(plan, range(12)), lease(plan, range(12, 24)):
+    with plan.lease(range(12)), plan.lease(range(12, 24)):
         with (
             pytest.raises(JobError, match=f"process {os.getpid()} .* rows 0 to 11"),
-            lease(plan, range(5, 8)),
+            plan.lease(range(5, 8)),
         ):
             pass
         assert [(held.rows, held.live) for held in leases(plan.folder)] == [
@@ -40,7 +40,7 @@ def test_of_runners_starting_together_exactly_one_wins(tmp_path, storage):
     def contend(plan):
         start.wait(60)
         try:
-            with lease(plan, range(24)):
+            with plan.lease(range(24)):
                 tried.wait(60)
             return True
         except JobError:
@@ -59,7 +59,7 @@ import omni_batch.sinks.summary
 from omni_batch.sinks.lease import lease
 from tests.sinks.jobs import planned
 assert not {{"torch", "vllm", "datasets"}} & set(sys.modules)
-with lease(planned(pathlib.Path({str(tmp_path)!r})), range(24)):
+with planned(pathlib.Path({str(tmp_path)!r})).lease(range(24)):
     os.kill(os.getpid(), 9)
 """
     root = __file__.rsplit("/", 3)[0]
@@ -67,7 +67,7 @@ with lease(planned(pathlib.Path({str(tmp_path)!r})), range(24)):
     monkeypatch.setattr(leasing, "LAPSE_S", 3600)
     assert [held.live for held in leases(plan.folder)] == [False]
     (tmp_path / "out/.omni_batch/tmp/half-written").touch()
-    with lease(plan, range(24)):
+    with plan.lease(range(24)):
         assert [held.pid for held in leases(plan.folder)] == [os.getpid()]
         assert "half-written" not in plan.folder.sizes(".omni_batch/tmp")
 
@@ -77,7 +77,7 @@ def test_a_silent_lease_from_another_host_lapses(tmp_path, storage, monkeypatch,
     monkeypatch.setattr(leasing, "LAPSE_S", 0.1)
     plan = planned(tmp_path, output=storage)
     beat_from_elsewhere(plan, time.time() + clock_offset_s)
-    with lease(plan, range(24)):
+    with plan.lease(range(24)):
         assert [held.pid for held in leases(plan.folder)] == [os.getpid()]
 
 
@@ -85,14 +85,14 @@ def test_a_beating_lease_from_another_host_is_respected(tmp_path, monkeypatch):
     plan = planned(tmp_path)
     beat_from_elsewhere(plan, time.time())
     monkeypatch.setattr(time, "sleep", lambda seconds: beat_from_elsewhere(plan, time.time()))
-    with pytest.raises(JobError, match="node7"), lease(plan, range(24)):
+    with pytest.raises(JobError, match="node7"), plan.lease(range(24)):
         pass
 
 
 def test_the_heartbeat_carries_the_status(tmp_path, monkeypatch):
     monkeypatch.setattr(leasing, "HEARTBEAT_S", 0.01)
     plan = planned(tmp_path)
-    with lease(plan, range(24)) as held:
+    with plan.lease(range(24)) as held:
         held.report({"rows": 5})
         deadline = time.monotonic() + 60
         while not leases(plan.folder)[0].status and time.monotonic() < deadline:
@@ -103,9 +103,9 @@ def test_the_heartbeat_carries_the_status(tmp_path, monkeypatch):
 def test_a_runner_that_wakes_after_a_takeover_commits_nothing(tmp_path, storage, monkeypatch):
     monkeypatch.setattr(leasing, "HEARTBEAT_S", 3600)
     frozen, successor = planned(tmp_path, output=storage), planned(tmp_path, output=storage)
-    with lease(frozen, range(24)) as held:
+    with frozen.lease(range(24)) as held:
         monkeypatch.setattr(leasing, "LAPSE_S", 0)
-        with lease(successor, range(7)) as taken:
+        with successor.lease(range(7)) as taken:
             with pytest.raises(RunError, match="no longer its own"):
                 work(frozen)
             with pytest.raises(RunError):

@@ -9,18 +9,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from omni_batch.budget import Budget
 from omni_batch.errors import RunError, Stopped
-from omni_batch.sinks import folder, spool
-from omni_batch.sinks.lease import lease
-from omni_batch.sinks.ledger import INDEX, Ledger, Progress
-from omni_batch.sinks.parts import Parts
-from omni_batch.sinks.store import Store
+from omni_batch.io import folder
+from omni_batch.io.budget import Budget
+from omni_batch.store import spool
+from omni_batch.store.ledger import INDEX, Ledger, Progress
+from omni_batch.store.parts import Parts
 from tests.sinks.jobs import answers, expected, output, pending, planned, segments, shards, work
 
 
 def journal(plan, *batches, rows=range(24)):
-    ledger = Ledger(plan, 0)
+    ledger = plan.ledger(0)
     with ledger.writer(rows) as writer:
         for batch in batches:
             writer.add(batch)
@@ -35,7 +34,7 @@ def test_parts_are_in_input_order_whatever_order_rows_came_in(tmp_path, storage)
         f"{start:012}-{stop:012}" for start, stop in [(0, 10), (10, 20), (20, 24)]
     ]
     assert output(plan) == expected(24, {3, 20}, samples=2)
-    ledger = Ledger(plan, 0)
+    ledger = plan.ledger(0)
     assert ledger.progress() == Progress(24, 2, 48, 22 * 7, 44 * 3, 10)
     assert ledger.progress(range(2, 13))[:3] == (11, 1, 22)
     assert work(plan) == [] and not segments(plan)
@@ -45,10 +44,10 @@ def test_rows_become_durable_without_being_asked(tmp_path, monkeypatch):
     plan, written = planned(tmp_path), threading.Event()
     write_many = plan.folder.write_many
     monkeypatch.setattr(plan.folder, "write_many", lambda files: (write_many(files), written.set()))
-    with Ledger(plan, 0).writer(range(24)) as writer:
+    with plan.ledger(0).writer(range(24)) as writer:
         writer.add(answers([5]))
         assert written.wait(60)
-        assert Ledger(plan, 0).progress().rows == 1
+        assert plan.ledger(0).progress().rows == 1
 
 
 def test_stopping_commits_the_rows_handed_over(tmp_path):
@@ -63,13 +62,13 @@ def test_a_slow_seal_does_not_hold_up_the_journal(tmp_path, monkeypatch):
     plan, sealing, go_on = planned(tmp_path), threading.Event(), threading.Event()
     write = Parts.write
     monkeypatch.setattr(Parts, "write", lambda *args: (sealing.set(), go_on.wait(60), write(*args))[-1])
-    with Ledger(plan, 0).writer(range(24)) as writer:
+    with plan.ledger(0).writer(range(24)) as writer:
         writer.add(answers(range(10)))
         writer.flush()
         assert sealing.wait(60)
         writer.add(answers([12]))
         writer.flush()
-        assert Ledger(plan, 0).progress().rows == 11 and not output(plan)
+        assert plan.ledger(0).progress().rows == 11 and not output(plan)
         go_on.set()
     assert output(plan) == expected(10)
 
@@ -92,7 +91,7 @@ def test_a_slow_part_keeps_few_segments(tmp_path):
 def test_each_error_row_is_offered_once_to_a_writer(tmp_path):
     plan = planned(tmp_path)
     work(plan, failing={1, 2, 15})
-    ledger = Ledger(plan, 0)
+    ledger = plan.ledger(0)
     with ledger.writer(range(24), retry_errors=True) as writer:
         assert pending(ledger, range(24), True) == [1, 2, 15]
         writer.add(answers([1, 15], failing={1, 15}))
@@ -108,20 +107,20 @@ def test_shards_retrying_one_part_together_lose_no_correction(tmp_path, storage)
 
     def retry(rows):
         plan = planned(tmp_path, output=storage)
-        with lease(plan, rows):
+        with plan.lease(rows):
             return work(plan, rows, retry_errors=True)
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(retry, shards(24, 4))) == [list(rows) for rows in shards(24, 4)]
     plan = planned(tmp_path, output=storage)
     assert output(plan) == expected(24)
-    assert Ledger(plan, 0).progress().errors == 0
+    assert plan.ledger(0).progress().errors == 0
 
 
 @pytest.mark.parametrize("zombie_rows", [range(24), range(3, 14)])
 def test_a_worker_wrongly_thought_dead_doubles_no_row(tmp_path, zombie_rows):
     plan = planned(tmp_path)
-    with Ledger(plan, 0).writer(zombie_rows) as zombie:
+    with plan.ledger(0).writer(zombie_rows) as zombie:
         work(plan)
         zombie.add(answers(zombie_rows, tag="late"))
     assert output(plan) == expected(24) and not segments(plan)
@@ -131,8 +130,8 @@ def test_overlapping_parts_are_mended_without_computing(tmp_path):
     plan = planned(tmp_path, rows=10)
     work(plan, range(6))
     late = answers(range(4, 10)).drop_columns(INDEX)
-    Store(plan, 0).parts.write(range(4, 10), late.schema, [late])
-    assert not Ledger(plan, 0).is_complete()
+    plan.store(0).parts.write(range(4, 10), late.schema, [late])
+    assert not plan.ledger(0).is_complete()
     assert work(plan) == []
     assert output(plan) == expected(10) and not segments(plan)
 
@@ -142,7 +141,7 @@ def test_a_deleted_part_is_computed_again(tmp_path):
     work(plan, failing={11})
     sorted((tmp_path / "out/data").iterdir())[1].unlink()
     assert work(plan) == list(range(10, 20))
-    assert output(plan) == expected(24) and Ledger(plan, 0).progress().errors == 0
+    assert output(plan) == expected(24) and plan.ledger(0).progress().errors == 0
 
 
 def test_a_full_disk_stops_cleanly_and_the_job_resumes(tmp_path, monkeypatch):
@@ -179,7 +178,7 @@ def test_an_outage_is_retried_and_then_stops_the_run(tmp_path, s3, monkeypatch):
 
 def test_an_earlier_stage_is_read_back_and_stays_out_of_data(tmp_path):
     plan = planned(tmp_path, stages=["draft", "judge"])
-    ledger = Ledger(plan, 0)
+    ledger = plan.ledger(0)
     errors = pa.array(["bad" if index == 9 else None for index in range(24)])
     with ledger.writer(range(24)) as writer:
         table = pa.table(
@@ -190,7 +189,7 @@ def test_an_earlier_stage_is_read_back_and_stays_out_of_data(tmp_path):
     assert read.to_pydict() == {"draft_generation": list(map(str, range(8, 21)))}
     assert ledger.progress().errors == 1 and not output(plan)
     with pytest.raises(RunError, match="not yet in a part"):
-        next(Ledger(plan, 1).read(range(24)))
+        next(plan.ledger(1).read(range(24)))
 
 
 @pytest.fixture
@@ -202,7 +201,7 @@ def no_memory(monkeypatch):
         budget.sealing.limit = 400
         return budget
 
-    monkeypatch.setattr("omni_batch.sinks.ledger.Budget", budget)
+    monkeypatch.setattr("omni_batch.store.ledger.Budget", budget)
 
 
 @pytest.mark.parametrize("format", ["parquet", "arrow"])
@@ -214,7 +213,7 @@ def test_a_part_too_large_for_memory_is_sealed_and_retried_like_any_other(tmp_pa
     assert output(plan) == expected(24, failing, samples=3)
     work(plan, samples=3, retry_errors=True)
     assert output(plan) == expected(24, samples=3) and not segments(plan)
-    assert Ledger(plan, 0).progress()[:3] == (24, 0, 72)
+    assert plan.ledger(0).progress()[:3] == (24, 0, 72)
 
 
 @pytest.mark.usefixtures("no_memory")
@@ -245,7 +244,7 @@ def test_awkward_kept_columns_survive_sealing_and_retrying(tmp_path, request, fo
         return pa.table({INDEX: [index], "error": answers([index], failing)["error"], **columns})
 
     journal(plan, *(awkward(index, {2}) for index in (3, 0, 2, 1)), rows=range(4))
-    with Ledger(plan, 0).writer(range(4), retry_errors=True) as writer:
+    with plan.ledger(0).writer(range(4), retry_errors=True) as writer:
         writer.add(awkward(2))
     assert output(plan) == [awkward(index).drop_columns(INDEX).to_pylist()[0] for index in range(4)]
 

@@ -4,7 +4,7 @@ import random
 import pyarrow as pa
 import pytest
 
-from omni_batch.sinks.structured import answer_type, parse_answers
+from omni_batch.columns.structured import answer_type, parse_answers
 
 SCHEMA = {
     "$defs": {"Node": {"properties": {"size": {"type": "number"}, "next": {"$ref": "#/$defs/Node"}}}},

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from omni_batch.sinks.ledger import INDEX, Ledger
-from omni_batch.sinks.summary import record_run
+from omni_batch.export.summary import record_run
+from omni_batch.store.ledger import INDEX
 from tests.sinks.jobs import SCHEMA, answers, expected, make_job, planned, shards, work
 
 DONE = {"status": "complete", "rows_computed": 12, "rows_reused": 0, "timings": {"total_s": 1.5}}
@@ -89,7 +89,7 @@ def test_kept_media_are_still_features(tmp_path, format):
     source = pa.Table.from_pylist([{"image": {"bytes": png.getvalue()}}], features.arrow_schema)
     pq.write_table(source, tmp_path / "in.parquet")
     plan = planned(tmp_path, output={"format": format, "keep": ["image", "audio"]})
-    with Ledger(plan, 0).writer(range(1)) as writer:
+    with plan.ledger(0).writer(range(1)) as writer:
         writer.add(
             answers([0]).append_column("image", source["image"]).append_column("audio", source["audio"])
         )
@@ -103,7 +103,7 @@ def test_kept_media_are_still_features(tmp_path, format):
 def test_no_rows_give_an_empty_dataset_with_the_schema(tmp_path, format):
     plan = planned(tmp_path, rows=0, output={"format": format})
     assert work(plan) == []
-    Ledger(plan, 0).write_empty(SCHEMA)
+    plan.ledger(0).write_empty(SCHEMA)
     assert record_run(plan, range(0), DONE).items() >= {"status": "complete", "rows": 0}.items()
     table = pyarrow.dataset.dataset(tmp_path / "out/data", format=format).to_table()
     assert table == SCHEMA.empty_table().drop_columns(INDEX)

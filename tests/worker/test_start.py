@@ -3,11 +3,11 @@
 import pytest
 from huggingface_hub import constants
 
+from omni_batch.backend.messages import EngineSpec, Launch, StageSettings
 from omni_batch.config import Limits, RunConfig, Stage
 from omni_batch.errors import JobError, RunError
 from omni_batch.worker import environment
 from omni_batch.worker.diagnosis import Diagnosis
-from omni_batch.worker.messages import EngineSpec, Launch, Settings
 from omni_batch.worker.process import Worker, WorkerLost
 
 CORE = "(EngineCore pid=7) ERROR 01-04 17:52:54 [core.py:1100] "
@@ -94,7 +94,9 @@ def test_the_start_up_limit_counts_from_the_last_progress_of_a_download(tmp_path
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(Worker, "module", "downloader")
     stage, printed = Stage(model={"name": "lab/large"}, prompt={"text": "any"}), []
-    launch = Launch(EngineSpec.of(stage), Settings(stage, frozenset(), Limits()), [], 1, 1 << 33, 1 << 30)
+    launch = Launch(
+        EngineSpec.of(stage), StageSettings(stage, frozenset(), Limits()), [], 1, 1 << 33, 1 << 30
+    )
     worker = Worker(launch, RunConfig(startup_timeout_s=3), printed.append)
 
     with pytest.raises(WorkerLost, match="did nothing for 3 s"):

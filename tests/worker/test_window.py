@@ -10,8 +10,8 @@ from omni_batch.worker.window import Window
 FOREVER_S = 600
 
 
-def request(task_id, samples=1, **media_bytes):
-    return SimpleNamespace(task_id=task_id, num_bytes=1, samples=samples, media_bytes=media_bytes)
+def request(request_id, samples=1, **media_bytes):
+    return SimpleNamespace(request_id=request_id, num_bytes=1, samples=samples, media_bytes=media_bytes)
 
 
 def fed(max_rows, gathering_s, max_bytes=1 << 30):
@@ -23,7 +23,7 @@ def fed(max_rows, gathering_s, max_bytes=1 << 30):
 
 def taken(window):
     window.wait(FOREVER_S)
-    return [request.task_id for request in window.take()]
+    return [request.request_id for request in window.take()]
 
 
 def test_requests_gather_until_the_window_is_full(monkeypatch):

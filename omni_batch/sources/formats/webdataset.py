@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.arrow.encoding import encode_tensor
 from omni_batch.sources.cells import MEDIA, TENSOR, media_feature, modality_of
-from omni_batch.sources.payloads import encode_tensor
 from omni_batch.sources.reader import MARK_BYTES, Batch, FileReader, Scan, gather
 from omni_batch.sources.schemas import with_features
 from omni_batch.sources.skipped import Skipped

@@ -1,0 +1,1 @@
+"""Arrow to and from Python: plain values, tensors and awkward types."""

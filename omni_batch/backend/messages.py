@@ -1,0 +1,103 @@
+"""What the runner and its worker tell each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from omni_batch.config import Limits, ModelConfig, Stage
+from omni_batch.hardware import engine_runs_on_cpu
+from omni_batch.records import Prompt, Result
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """All that must be decided before an engine starts. Stages that it `serves` share the engine."""
+
+    model: ModelConfig
+    arguments: dict[str, Any]
+    pooling: bool
+    switches: frozenset[str]  # engine arguments that the prompts need turned on
+    layers: frozenset[int]  # to capture. The model must return the inner ones, and a GPU needs room for all
+
+    @classmethod
+    def of(cls, stage: Stage) -> Self:
+        prompt = stage.prompt
+        switches = {
+            "enable_prompt_embeds": prompt.embeds,
+            "enable_mm_embeds": prompt.image_embeds or prompt.audio_embeds or prompt.video_embeds,
+            "enable_lora": stage.model.adapters,
+        }
+        free_layers = {-1} if engine_runs_on_cpu() else set()
+        return cls(
+            stage.model.model_copy(update={"adapter": None}),
+            stage.engine,
+            stage.task != "generate",
+            frozenset(name for name, needed in switches.items() if needed) - stage.engine.keys(),
+            frozenset(embedding.layer for embedding in stage.embeddings.values()) - free_layers,
+        )
+
+    @classmethod
+    def shared_by(cls, stages: Sequence[Stage]) -> Self:
+        """The engine for the first stage, and for as many of the following as use the same model."""
+        spec = cls.of(stages[0])
+        for stage in stages[1:]:
+            other = cls.of(stage)
+            both = replace(spec, switches=spec.switches | other.switches, layers=spec.layers | other.layers)
+            if not both.serves(stage):
+                break
+            spec = both
+        return spec
+
+    def serves(self, stage: Stage) -> bool:
+        other = self.of(stage)
+        same = (self.model, self.arguments, self.pooling) == (other.model, other.arguments, other.pooling)
+        return same and self.switches >= other.switches and self.layers >= other.layers
+
+
+@dataclass(frozen=True)
+class StageSettings:
+    """How the rows of one stage are computed. The worker answers with `Widths` or a `JobError`."""
+
+    stage: Stage
+    include: frozenset[str]
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The first message to a worker."""
+
+    engine: EngineSpec
+    settings: StageSettings
+    later: list[
+        StageSettings
+    ]  # checked now, so that a wrong last stage does not wait for the first to finish
+    rows: int  # about how many are to come
+    memory_bytes: int  # this worker's share of the machine
+    window_bytes: int
+
+
+@dataclass(frozen=True)
+class Widths:
+    """Lengths of the model's vectors, which complete the output schema."""
+
+    hidden: int = 1
+    encoder: int = 1
+    pooled: int = 1
+
+
+class Work(NamedTuple):
+    """One prompt for a render process."""
+
+    request_id: int
+    prompt: Prompt
+    identity: str  # of its row; seeds come from this
+
+
+@dataclass(frozen=True)
+class Report:
+    """The engine's sign of life, sent once it has loaded and then as it steps."""
+
+    results: list[Result]
+    waited_s: float = 0  # since the last report, with nothing to compute
+    again: list[int] = field(default_factory=list)  # requests to render once more, for a try with no cache

@@ -1,0 +1,1 @@
+"""From source rows to ordered batches of requests, and from their results to output rows."""

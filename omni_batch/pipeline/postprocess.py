@@ -1,0 +1,101 @@
+"""The columns that follow from a finished row: its conversation written back, then the user's own."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from omni_batch.arrow.python import to_arrow, to_python
+from omni_batch.backend.messages import Widths
+from omni_batch.columns.schema import function_fields, stage_fields
+from omni_batch.config import Job
+from omni_batch.errors import RowError
+from omni_batch.functions import RowFunction
+from omni_batch.prompts.rewrite import with_answers
+from omni_batch.records import Filtered
+from omni_batch.secrets import redactor
+
+CONVERSATION = "__conversation"  # the carried column that holds the conversation as it came in
+
+Arrays = dict[str, pa.Array | pa.ChunkedArray]
+
+
+def output_function(job: Job, schema: pa.Schema) -> RowFunction | None:
+    """`schema` is the output's."""
+    if job.output.function is None:
+        return None
+    own = {field.name for field in function_fields(job)}
+    given = pa.schema([field for field in schema if field.name not in own])
+    return RowFunction(
+        job.output.function, "output.function", given, may_replace=False, timeout_s=job.run.stall_timeout_s
+    )
+
+
+def with_derived(job: Job, schema: pa.Schema, columns: Arrays) -> Arrays:
+    if job.output.conversation:
+        name = job.output.prefix + job.output.conversation
+        conversations, refused = _written_back(job, columns)
+        columns = _marked(job, columns | {name: conversations}, refused)
+    if function := output_function(job, schema):
+        assert job.output.function is not None
+        table = pa.table({name: columns[name] for name in (*function.reads, _own(job, "error"))})
+        skipped = set(np.flatnonzero(~_answered(job, columns)).tolist())
+        arrays, refused = function(table, job.output.function.fields, skipped)
+        added = {field.name: array for field, array in zip(function_fields(job), arrays, strict=True)}
+        columns = _marked(job, columns | added, refused)
+    return columns
+
+
+def _written_back(job: Job, columns: Arrays) -> tuple[pa.Array, dict[int, RowError]]:
+    stage = job.conversation_stage
+    in_sequence = stage.prompt.regenerate == "all"
+    answers = columns[job.prefix(stage) + ("answers" if in_sequence else "generation")].to_pylist()
+    cells, causes = to_python(columns[CONVERSATION]), {}
+    for place, is_answered in enumerate(_answered(job, columns).tolist()):
+        given = answers[place] if in_sequence else [answers[place]]
+        try:
+            cells[place] = with_answers(cells[place], given) if is_answered else None
+        except Exception as error:  # the cell may be of any shape
+            cells[place], causes[place] = None, f"the cell is not a conversation: {error}"
+    array, misfits = to_arrow(cells, columns[CONVERSATION].type)
+    return array, {
+        at: RowError("read", f"output.conversation: {why}") for at, why in (causes | misfits).items()
+    }
+
+
+def _answered(job: Job, columns: Arrays) -> np.ndarray:
+    return np.asarray(columns[_own(job, "num_prompt_tokens")].is_valid())
+
+
+def _marked(job: Job, columns: Arrays, refused: Mapping[int, RowError]) -> Arrays:
+    """A row that is filtered out keeps its answer. One that failed loses it, as every failed row does."""
+    if not refused:
+        return columns
+    columns = dict(columns)
+    places = range(len(columns[_own(job, "error")]))
+    errors = {place: error for place, error in refused.items() if not isinstance(error, Filtered)}
+    if len(errors) < len(refused):
+        is_filtered = pa.array([place in refused and place not in errors for place in places])
+        columns[_own(job, "filtered")] = pc.or_(columns[_own(job, "filtered")], is_filtered)
+    if errors:
+        kept = pa.array([None if place in errors else place for place in places], pa.int64())
+        emptied = {
+            field.name for field in [*stage_fields(job, job.stages[-1], Widths()), *function_fields(job)]
+        }
+        emptied |= {job.output.prefix + job.output.conversation} if job.output.conversation else set()
+        for name in emptied & columns.keys() - {_own(job, "filtered"), _own(job, "request_hash")}:
+            columns[name] = columns[name].take(kept)
+        hide = redactor(job)
+        texts = {
+            "error": {at: hide(e.message).encode(errors="backslashreplace") for at, e in errors.items()},
+            "error_stage": {at: error.stage.encode() for at, error in errors.items()},
+        }
+        for name, by_place in texts.items():
+            causes = pa.array(list(map(by_place.get, places)), pa.string())
+            columns[_own(job, name)] = pc.coalesce(causes, columns[_own(job, name)])
+    return columns
+
+
+def _own(job: Job, name: str) -> str:
+    return job.prefix(job.stages[-1]) + name

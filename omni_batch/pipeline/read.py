@@ -1,0 +1,145 @@
+"""A stage's input: the source's rows that are still to do, with the earlier stages' columns beside them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from omni_batch.backend.messages import Widths
+from omni_batch.columns.schema import identity_fields, input_names, kept_names, stage_fields
+from omni_batch.config import Job
+from omni_batch.errors import RowError
+from omni_batch.pipeline.postprocess import CONVERSATION
+from omni_batch.plan import Plan
+from omni_batch.prompts import PromptBuilder
+from omni_batch.records import Filtered, Prompt, Rows
+from omni_batch.store.ledger import INDEX
+
+# The columns that go on to the output, led by INDEX, and a prompt for each row.
+Inputs = tuple[pa.Table, list[Prompt | RowError]]
+
+
+def read_inputs(plan: Plan, number: int, rows: range, pending: Iterable[np.ndarray]) -> Iterator[Inputs]:
+    job, schema = plan.job, plan.source.schema
+    builder = prompt_builder(job, number, schema)
+    is_last = number == len(job.stages) - 1
+    kept = kept_names(job, schema) if is_last else {}
+    conversation = job.conversation_stage.prompt.messages if is_last and job.output.conversation else None
+    earlier = _earlier_fields(job, number).names
+    names = input_names(schema, set(earlier))  # as this stage's prompt sees them
+    used = {*builder.columns, conversation}
+    columns = {name: new for name, new in names.items() if new in used or name in kept}
+    before = job.prefix(job.stages[number - 1]) if number else None
+    outcome = [f"{before}{name}" for name in ("error_stage", "error", "filtered")]
+    needed = [name for name in earlier if is_last or name in {*builder.columns, *outcome}]
+    file_field, row_field, _ = identity_fields(job)
+
+    for batch, positions in _pending_rows(plan, number, rows, pending, columns, needed):
+        table = batch.table if len(positions) == len(batch.table) else _take(batch.table, positions)
+        refused = _unanswered(table, [name for name in outcome if name in earlier]) if number else {}
+        for place, position in enumerate(positions.tolist() if batch.errors else ()):
+            if position in batch.errors:
+                refused[place] = RowError("read", batch.errors[position])
+        shaped, without_prompt = builder.shape(table, refused)
+        carried = {
+            INDEX: batch.first_index + positions,
+            file_field.name: pa.repeat(batch.file, len(positions)),
+            row_field.name: batch.first_row + positions,
+            **{new: table[names[name]] for name, new in kept.items()},
+            **{name: table[name] for name in (earlier if is_last else ())},
+        }
+        if conversation:
+            is_own = job.conversation_stage is job.stages[number]
+            carried[CONVERSATION] = (shaped if is_own else table)[conversation]
+        prompts = builder.prompts(shaped, without_prompt)
+        yield pa.table(carried), prompts if is_last else list(map(_with_one_sample, prompts))
+
+
+def _with_one_sample(prompt: Prompt | RowError) -> Prompt | RowError:
+    """Later stages find a row's columns by its position."""
+    if isinstance(prompt, Prompt) and (prompt.sampling or {}).get("n", 1) != 1:
+        return RowError("validate", "the row sets n, which only the last stage may")
+    return prompt
+
+
+def _unanswered(table: pa.Table, outcome: list[str]) -> dict[int, RowError]:
+    """The rows that the stage before failed on or filtered out."""
+    rows = zip(*table.select(outcome).to_pydict().values(), strict=True)
+    return {
+        place: Filtered("function", "filtered out by an earlier stage")
+        if cause is None
+        else RowError(stage, cause)
+        for place, (stage, cause, *filtered) in enumerate(rows)
+        if cause is not None or any(filtered)
+    }
+
+
+def prompt_builder(job: Job, number: int, source: pa.Schema) -> PromptBuilder:
+    earlier = _earlier_fields(job, number)
+    names = input_names(source, set(earlier.names))
+    schema = pa.schema([*(field.with_name(names[field.name]) for field in source), *earlier], source.metadata)
+    return PromptBuilder(job.stages[number].prompt, schema, job.limits, job.run.stall_timeout_s)
+
+
+def _earlier_fields(job: Job, number: int) -> pa.Schema:
+    return pa.schema([field for stage in job.stages[:number] for field in stage_fields(job, stage, Widths())])
+
+
+def _take(table: pa.Table, positions: np.ndarray) -> pa.Table:
+    # Arrow's take loses the row count of a table with no columns.
+    return table.take(positions) if table.num_columns else table.slice(0, len(positions))
+
+
+def _pending_rows(
+    plan: Plan,
+    number: int,
+    rows: range,
+    pending: Iterable[np.ndarray],
+    columns: Mapping[str, str],
+    earlier: Sequence[str],
+) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Batches with the positions wanted from each. One read goes on across parts, until a long gap."""
+    batches: Iterator[Rows] = iter(())
+    batch, end = None, 0
+    for indices in pending:
+        while len(indices):
+            if batch is None or indices[0] - end > plan.part_rows:
+                end = int(indices[0])
+                batches = _side_by_side(plan, number, range(end, rows.stop), columns, earlier)
+            while batch is None or indices[0] >= end:
+                batch = next(batches)
+                end = batch.first_index + len(batch.table)
+            count = np.searchsorted(indices, end)
+            yield batch, indices[:count] - batch.first_index
+            indices = indices[count:]
+
+
+def _side_by_side(
+    plan: Plan, number: int, rows: range, columns: Mapping[str, str], earlier: Sequence[str]
+) -> Iterator[Rows]:
+    """`columns` maps the source's columns to the names that they are given."""
+    batches = plan.source.read(rows, list(columns))
+    if any(name != new for name, new in columns.items()):
+        batches = (replace(each, table=each.table.rename_columns(list(columns.values()))) for each in batches)
+    for before in range(number):
+        names = [field.name for field in stage_fields(plan.job, plan.job.stages[before], Widths())]
+        if wanted := [name for name in names if name in earlier]:
+            batches = _widened(batches, plan.ledger(before).read(rows, wanted))
+    return batches
+
+
+def _widened(batches: Iterator[Rows], tables: Iterator[pa.Table]) -> Iterator[Rows]:
+    """Cut at the borders of both, so that neither side's size limit is exceeded."""
+    extra = pa.table({})
+    for batch in batches:
+        done = 0
+        while done < len(batch.table):
+            extra = extra if len(extra) else next(tables)
+            count = min(len(extra), len(batch.table) - done)
+            table = batch.table.slice(done, count)
+            for field, column in zip(extra.schema, extra.slice(0, count).columns, strict=True):
+                table = table.append_column(field, column)
+            errors = {place - done: cause for place, cause in batch.errors.items()}
+            yield Rows(batch.file, batch.first_row + done, batch.first_index + done, table, errors)
+            extra, done = extra.slice(count), done + count

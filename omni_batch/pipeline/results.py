@@ -1,0 +1,117 @@
+"""Finished requests as output rows: one for each sample of each row that waited for them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from omni_batch.backend.messages import Widths
+from omni_batch.columns.schema import identity_fields, output_schema, result_columns, stage_fields
+from omni_batch.config import Job, Stage
+from omni_batch.pipeline.order import Request, sampling_option, table_bytes
+from omni_batch.pipeline.postprocess import Arrays, with_derived
+from omni_batch.plan import Plan
+from omni_batch.records import Filtered, Result
+from omni_batch.secrets import redactor
+from omni_batch.store.ledger import INDEX
+from omni_batch.store.tables import spans_within
+
+# vLLM's own limit on `n`. A row that asks for more has failed, and gets one error row.
+MAX_SAMPLES = 16_384
+
+Finished = list[tuple[Request, Result]]
+
+
+def row_identities(job: Job, batch: list[Request]) -> Iterator[str]:
+    names = [field.name for field in identity_fields(job)[:2]]
+    carried, files, rows = None, [], []
+    for request in batch:
+        if request.positions and request.carried is not carried:
+            carried = request.carried
+            files, rows = (carried[name].to_pylist() for name in names)
+        yield f"{files[request.positions[0]]}:{rows[request.positions[0]]}" if request.positions else ""
+
+
+def results_tables(
+    plan: Plan, number: int, widths: Widths, finished: Finished, max_bytes: int
+) -> Iterator[pa.Table]:
+    """The output rows, in tables of about `max_bytes` or of one input row. Each is made when asked for."""
+    by_batch: dict[int, Finished] = {}
+    for request, result in finished:
+        by_batch.setdefault(id(request.carried), []).append((request, result))
+    finished = [each for group in by_batch.values() for each in group]
+    for span in spans_within(np.array([request.result_bytes for request, _ in finished]), max_bytes):
+        yield from _copied_out(plan, number, widths, finished[span], max_bytes)
+
+
+def _copied_out(
+    plan: Plan, number: int, widths: Widths, finished: Finished, max_bytes: int
+) -> Iterator[pa.Table]:
+    """Each answer is converted once, and then copied for the rows that waited for it."""
+    job, stage = plan.job, plan.job.stages[number]
+    redact = redactor(job)
+    answers = [_samples(stage, request, result, redact) for request, result in finished]
+    own = pa.table(result_columns(job, stage, widths, [sample for each in answers for sample in each]))
+    requests = [request for request, _ in finished]
+    tables = {id(request.carried): request.carried for request in requests}
+    row_bytes = {key: table_bytes(table) / len(table) for key, table in tables.items()}
+
+    # For each request:
+    batches = np.array([id(request.carried) for request in requests])
+    counts = np.array([len(each) for each in answers])
+    firsts = np.cumsum(counts) - counts
+    sizes = np.array([request.result_bytes + 1.0 for request in requests])
+    sizes = sizes * own.nbytes / sizes.sum() + counts * [
+        row_bytes[id(request.carried)] for request in requests
+    ]
+    # For each input row:
+    owners = np.repeat(np.arange(len(requests)), [len(request.positions) for request in requests])
+    positions = np.array([position for request in requests for position in request.positions])
+
+    for span in spans_within(sizes[owners], max_bytes):
+        # For each output row:
+        rows = np.repeat(np.arange(span.start, span.stop), counts[owners[span]])
+        samples = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        by_batch = np.split(rows, np.flatnonzero(np.diff(batches[owners[rows]])) + 1)
+        carried = pa.concat_tables(
+            requests[owners[each[0]]].carried.take(positions[each]) for each in by_batch
+        )
+        copies = own.take(firsts[owners[rows]] + samples)
+        columns = dict(zip(copies.column_names, copies.columns, strict=True))
+        yield output_table(plan, number, carried, samples, columns)
+
+
+def output_table(
+    plan: Plan, number: int, carried: pa.Table, samples: list[int] | np.ndarray, own: Arrays
+) -> pa.Table:
+    """What is committed: for each sample, its row's carried columns, its number and the stage's `own`."""
+    job = plan.job
+    sample = identity_fields(job)[2]
+    columns = {name: carried[name] for name in carried.column_names}
+    columns |= {sample.name: pa.array(samples, sample.type), **own}
+    if number < len(job.stages) - 1:
+        return pa.table({name: columns[name] for name in (INDEX, sample.name, *own)})
+    added = [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
+    schema = output_schema(
+        job, plan.source.schema, [field.with_type(columns[field.name].type) for field in added]
+    )
+    columns = with_derived(job, schema, columns)
+    schema = schema.append(pa.field(INDEX, pa.int64()))
+    return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
+
+
+def _samples(
+    stage: Stage, request: Request, result: Result, redact: Callable[[str], str]
+) -> list[dict[str, Any]]:
+    samples = result.samples
+    if result.error:
+        count = sampling_option(stage, request.prompt, "n")
+        # An error can quote its row, and JSON text can hold half of a surrogate pair.
+        message = redact(result.error.message).encode(errors="backslashreplace").decode()
+        failure = {"error": message, "error_stage": result.error.stage}
+        outcome: dict[str, Any] = {"filtered": True} if isinstance(result.error, Filtered) else failure
+        samples = [outcome] * (count if isinstance(count, int) and 0 < count <= MAX_SAMPLES else 1)
+    for sample in samples:
+        sample["request_hash"] = request.digest or None
+    return samples

@@ -1,0 +1,109 @@
+"""Which copy of a request's earlier answers each row gets.
+
+Rows that repeat a sampled request must not share an answer, so the k-th of them in the source gets the k-th
+copy. A row's request can change between runs, as when a missing file turns up, so the requests are counted
+from a record in the output folder. It is a chain of files, each named by its first row and written once, and
+so all resumes and shards count alike. A row whose request is not the recorded one gets no copy.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from omni_batch.plan import Plan
+from omni_batch.reuse.index import KEY, NO_KEY, Index
+from omni_batch.store.layout import CLAIMS, overlap
+
+NO_COPY = -1
+
+log = logging.getLogger(__name__)
+
+
+class Claims:
+    """`sampled_keys` yields a key for each of some rows: NO_KEY unless its request is sampled."""
+
+    def __init__(
+        self, plan: Plan, stage: int, index: Index, sampled_keys: Callable[[range], Iterator[np.ndarray]]
+    ) -> None:
+        self._plan, self._stage, self._index, self._sampled_keys = plan, stage, index, sampled_keys
+        self._taken = np.zeros(len(index), np.int64)
+        # The file last counted: its rows, their keys, and the copies that they get.
+        self._rows, self._keys, self._copies = range(0), np.zeros(0, KEY), np.zeros(0, np.int64)
+        self._is_blind = False
+        self._has_claimed = False
+
+    def copies(self, rows: range, keys: np.ndarray, is_sampled: np.ndarray) -> np.ndarray:
+        """A copy's number or NO_COPY for each of `rows`, which must come after those of earlier calls."""
+        is_held = self._index.copies_of(keys) > 0
+        copies = np.where(is_held & ~is_sampled, 0, NO_COPY)
+        is_wanted = (is_held & is_sampled).any()
+        if is_wanted and not self._has_claimed:
+            self._claim_index()
+        # Rows that follow on from the record are added to it now, to spare hashing them again.
+        if not is_wanted and not (is_sampled.any() and rows.start <= self._rows.stop):
+            return copies
+        keys = np.where(is_sampled, keys, NO_KEY)
+        while not self._is_blind:
+            if both := overlap(self._rows, rows):
+                here, there = (np.arange(both.start, both.stop) - each.start for each in (rows, self._rows))
+                agree = is_sampled[here] & (keys[here] == self._keys[there])
+                copies[here[agree]] = self._copies[there[agree]]
+            if self._rows.stop >= rows.stop:
+                break
+            self._count_next(rows, keys)
+        return copies
+
+    def _claim_index(self) -> None:
+        """Copies have other numbers in another index, and so might be given out twice."""
+        self._plan.folder.create(_index_file(self._stage), self._index.digest.encode())
+        self._has_claimed = True
+        if claimed_index(self._plan, self._stage) != self._index.digest:
+            self._is_blind = True
+            log.warning("run.reuse: the folders changed in mid-job, so sampled rows are computed afresh.")
+
+    def _count_next(self, rows: range, keys: np.ndarray) -> None:
+        start, folder = self._rows.stop, self._plan.folder
+        name = f"{CLAIMS}/{self._stage}/{start:012}"
+        try:
+            recorded = folder.read(name)
+        except FileNotFoundError:
+            recorded = (
+                keys[start - rows.start :].tobytes() if start in rows else self._hashed(start, rows.start)
+            )
+            if recorded and not folder.create(name, recorded):
+                recorded = folder.read(name)
+        self._is_blind = not recorded
+        self._keys = np.frombuffer(recorded, KEY)
+        self._rows, self._copies = range(start, start + len(self._keys)), self._take(self._keys)
+
+    def _hashed(self, start: int, stop: int) -> bytes:
+        """The keys of some rows from `start`. None while another shard is still making their prompts."""
+        size = self._plan.part_rows
+        rows = range(start, min(stop, (start // size + 1) * size))
+        if not all(self._plan.ledger(number).is_complete(rows) for number in range(self._stage)):
+            return b""
+        return b"".join(keys.tobytes() for keys in self._sampled_keys(rows))
+
+    def _take(self, keys: np.ndarray) -> np.ndarray:
+        slots = self._index.slots(keys)
+        order = np.flatnonzero(slots >= 0)
+        order = order[np.argsort(slots[order], kind="stable")]
+        slots = slots[order]
+        ranks = self._taken[slots] + np.arange(len(slots)) - np.searchsorted(slots, slots)
+        np.add.at(self._taken, slots, 1)
+        copies = np.full(len(keys), NO_COPY)
+        copies[order] = np.where(ranks < self._index.copies[slots], ranks, NO_COPY)
+        return copies
+
+
+def claimed_index(plan: Plan, stage: int) -> str | None:
+    """The digest of the index that this stage's sampled rows are copied from, if any are."""
+    try:
+        return plan.folder.read(_index_file(stage)).decode()
+    except FileNotFoundError:
+        return None
+
+
+def _index_file(stage: int) -> str:
+    return f"{CLAIMS}/{stage}/index"

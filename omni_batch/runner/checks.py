@@ -1,0 +1,20 @@
+"""What can be found wrong with a job from its source's columns alone."""
+
+from omni_batch.backend.messages import Widths
+from omni_batch.columns.schema import output_schema, stage_fields
+from omni_batch.config import Job
+from omni_batch.pipeline.postprocess import output_function
+from omni_batch.pipeline.read import prompt_builder
+from omni_batch.reuse import check_reuse
+from omni_batch.sources import Source
+
+
+def check_columns(job: Job, source: Source) -> None:
+    """Raise JobError if a prompt names a missing column, two output columns would share a name, or a
+    function or a folder to reuse is not what it should be."""
+    check_reuse(job)
+    added = [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
+    # An empty JSON file or list has no columns to check the prompts against.
+    for number in range(len(job.stages) if source.num_rows or source.schema.names else 0):
+        prompt_builder(job, number, source.schema)
+    output_function(job, output_schema(job, source.schema, added))

@@ -1,0 +1,37 @@
+"""Computing a range of rows in this process. Every kind of cluster ends up here."""
+
+from collections.abc import Iterable
+
+from omni_batch.columns.schema import output_schema, stage_fields
+from omni_batch.errors import RunError
+from omni_batch.plan import Plan
+from omni_batch.runner.log import Log
+from omni_batch.runner.shared_meter import SharedMeter
+from omni_batch.runner.stage import run_stage
+from omni_batch.runner.workers import Workers, workers
+
+
+def run_rows(plan: Plan, rows: range, meter: SharedMeter, log: Log, stages: Iterable[int]) -> None:
+    """Hold these rows, and compute what is missing of them."""
+    with workers() as pool, plan.lease(rows) as held:
+        meter.report = held.report
+        try:
+            if not plan.source.num_rows:
+                _write_empty(plan, pool, log)
+            for number in stages:
+                run_stage(plan, number, rows, pool, meter, log.write)
+        except RunError as error:
+            if log.location:
+                error.args = (f"{error}\nThe engine's log is {log.location}",)
+            raise
+
+
+def _write_empty(plan: Plan, pool: Workers, log: Log) -> None:
+    """With no rows to compute, a worker is still asked for the lengths of the model's vectors."""
+    job, ledger = plan.job, plan.ledger(len(plan.job.stages) - 1)
+    if plan.folder.sizes("data"):
+        return
+    added = []
+    for number, stage in enumerate(job.stages):
+        added += stage_fields(job, stage, pool.for_stage(job, number, 0, log.write).wait_for_widths())
+    ledger.write_empty(output_schema(job, plan.source.schema, added))

@@ -1,1 +1,0 @@
-"""The output folder: its schema, journal, part files, locks, summary and card."""

@@ -1,0 +1,47 @@
+"""What is where in the output folder, and how a range of rows is spelt in a file's name."""
+
+import os
+import re
+
+from omni_batch.io.folder import STATE
+
+FORMAT_VERSION = 1
+
+DATA = "data"
+SUMMARY = "summary.json"
+CARD = "README.md"
+RESPONSES = "responses.jsonl"
+REPORT = "report.html"
+DERIVED = (SUMMARY, REPORT, RESPONSES)
+PLAN = f"{STATE}/plan.json"
+LEASES = f"{STATE}/leases"
+STAGES = f"{STATE}/stages"
+CLAIMS = f"{STATE}/claims"
+FLAGS = f"{STATE}/flags"
+OVERWRITE = f"{STATE}/overwrite"
+
+EVERY_ROW = range(10**12 - 1)
+PART_NAME = re.compile(r"part-\d{12}-\d{12}\.(parquet|arrow)")
+
+
+def span_name(rows: range) -> str:
+    """Fixed in width, so that names sort in input order."""
+    return f"{rows.start:012}-{rows.stop:012}"
+
+
+def parse_span(name: str) -> range:
+    return range(int(name[:12]), int(name[13:25]))
+
+
+def span_prefix(rows: range) -> str:
+    """What the names of all spans that start within `rows` begin with, so that a shard lists little else."""
+    first, last = f"{rows.start:012}", f"{max(rows.start, rows.stop - 1):012}"
+    return os.path.commonprefix([first, last])  # noqa: RUF071 (these are digits, not paths)
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def contains(outer: range, inner: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop

@@ -1,0 +1,143 @@
+"""Part files, and the tally beside each, whose name gives its counts so that a listing shows progress."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from omni_batch.io.folder import Folder
+from omni_batch.store.layout import PART_NAME, parse_span, span_name, span_prefix
+from omni_batch.store.tables import INDEX, ColumnNames, Progress, from_stream, to_stream
+
+
+class Tally(NamedTuple):
+    """The file holds the outcomes of the part's failed rows."""
+
+    name: str
+    size: int
+    part_size: int
+    progress: Progress
+
+
+class Part(NamedTuple):
+    name: str
+    rows: range
+    size: int
+    tallies: Sequence[Tally]
+
+    @property
+    def tally(self) -> Tally | None:
+        """None where a seal was interrupted."""
+        matches = len(self.tallies) == 1 and self.tallies[0].part_size == self.size
+        return self.tallies[0] if matches else None
+
+
+class Parts:
+    def __init__(
+        self, folder: Folder, directory: str, tallies: str, format: str, columns: ColumnNames
+    ) -> None:
+        self._folder = folder
+        self._directory = directory
+        self._tallies = tallies
+        self._format = format
+        self._columns = columns
+
+    def starting_in(self, rows: range) -> list[Part]:
+        prefix = span_prefix(rows)
+        tallies = defaultdict(list)
+        for name, size in self._folder.sizes(self._tallies, prefix).items():
+            span, counts, part_size = name.split(".")
+            progress = Progress(*map(int, counts.split("_")))
+            tallies[span].append(Tally(f"{self._tallies}/{name}", size, int(part_size), progress))
+        parts = [
+            Part(f"{self._directory}/{name}", parse_span(name[5:]), size, tallies[name[5:30]])
+            for name, size in self._folder.sizes(self._directory, f"part-{prefix}").items()
+            if PART_NAME.fullmatch(name)
+        ]
+        return [part for part in parts if part.rows and part.rows.start in rows]
+
+    def write(
+        self, rows: range, schema: pa.Schema, slices: Iterable[pa.Table], scratch: str | None = None
+    ) -> Part:
+        """Write or replace the part for `rows`, by way of memory or of the local file `scratch`.
+
+        Each slice becomes a row group. An Arrow file needs the same dictionaries in all of them.
+        """
+        with pa.OSFile(scratch, "wb") if scratch else pa.BufferOutputStream() as sink:
+            if self._format == "parquet":
+                # Trying a dictionary on embeddings costs time and never pays.
+                flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+                writer = pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=flat)
+            else:
+                writer = pa.ipc.new_file(sink, schema)
+            with writer:
+                for table in slices:
+                    writer.write_table(table)
+        name = f"{self._directory}/part-{span_name(rows)}.{self._format}"
+        self._folder.fence()
+        if scratch:
+            self._folder.upload(name, scratch)
+            return Part(name, rows, os.path.getsize(scratch), ())
+        data = memoryview(sink.getvalue())
+        self._folder.write(name, data)
+        return Part(name, rows, len(data), ())
+
+    def write_tally(self, part: Part, outcomes: pa.Table, replaces: Sequence[Tally]) -> None:
+        counts = "_".join(map(str, Progress.of(outcomes)))
+        name = f"{self._tallies}/{span_name(part.rows)}.{counts}.{part.size}"
+        sink = pa.BufferOutputStream()
+        to_stream(outcomes.filter(outcomes["error"].is_valid()), sink, compression="zstd")
+        self._folder.write(name, memoryview(sink.getvalue()))
+        self._folder.delete([tally.name for tally in replaces if tally.name != name])
+
+    def read(
+        self,
+        part: Part,
+        columns: Sequence[str] | None = None,
+        reduce: Callable[[pa.Table], pa.Table] = lambda table: table,
+    ) -> pa.Table:
+        """Those of `columns` that the part has, and `INDEX`. Of each row group, what `reduce` makes of it is
+        kept. After an outage, that is called again from the first."""
+        wanted = None if columns is None else {*columns, self._columns.sample, self._columns.error}
+        parse = _read_parquet if self._format == "parquet" else _read_arrow
+
+        def indexed(file: BinaryIO) -> Iterator[pa.Table]:
+            # Each input row's samples are together and count from 0, so the index need not be stored.
+            last = part.rows.start - 1
+            for table in parse(file, wanted):
+                is_first = self._columns.samples(table) == 0
+                yield table.append_column(INDEX, pa.array(last + np.cumsum(is_first), pa.int64()))
+                last += int(is_first.sum())
+
+        return self._folder.load(part.name, lambda file: pa.concat_tables(map(reduce, indexed(file))))
+
+    def outcomes(self, part: Part) -> pa.Table:
+        return self._columns.outcomes(self.read(part, self._columns.for_outcomes))
+
+    def failures(self, tallies: Sequence[Tally]) -> list[pa.Table]:
+        return [from_stream(file) for file in self._folder.read_many({t.name: t.size for t in tallies})]
+
+    def delete(self, part: Part) -> None:
+        self._folder.delete([*(tally.name for tally in part.tallies), part.name])
+
+
+def _read_parquet(file: BinaryIO, wanted: set[str] | None) -> Iterator[pa.Table]:
+    reader = pq.ParquetFile(file, pre_buffer=False)
+    columns = None if wanted is None else [name for name in reader.schema_arrow.names if name in wanted]
+    for number in range(reader.num_row_groups):
+        yield reader.read_row_group(number, columns, use_threads=False)
+
+
+def _read_arrow(file: BinaryIO, wanted: set[str] | None) -> Iterator[pa.Table]:
+    names = pa.ipc.open_file(file).schema.names
+    fields = [n for n, name in enumerate(names) if wanted is None or name in wanted]
+    options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+    reader = pa.ipc.open_file(file, options=options)
+    if not reader.num_record_batches:
+        yield reader.read_all()
+    for number in range(reader.num_record_batches):
+        yield pa.Table.from_batches([reader.get_batch(number)])
