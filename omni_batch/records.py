@@ -64,18 +64,9 @@ class Prompt:
     text_pair: str | None = None
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    sampling: dict[str, Any] | None = None  # over the job's, in the same spelling
+    sampling: dict[str, Any] | None = None  # over the job's, with the same keys
     adapter: str | None = None  # a key of model.adapters
     priority: int = 0
     # Further keys of a vLLM prompt: mm_processor_kwargs, cache_salt, additional_information,
     # model_intermediate_buffer, negative_prompt, negative_prompt_embeds. Arrays in them are Tensors.
     extras: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Result:
-    """What became of a prompt: a dict of output columns for each sample, or an error."""
-
-    request_id: int
-    samples: list[dict[str, Any]] = field(default_factory=list)
-    error: RowError | None = None

@@ -113,3 +113,16 @@ def redacting(job: Job) -> Iterator[None]:
     except (JobError, RunError) as error:
         error.args = (redactor(job)(str(error)),)
         raise
+
+
+def printable(location: str) -> str:
+    """A path, or a URL without its credentials, query and fragment."""
+    scheme, separator, rest = location.partition("://")
+    if separator:
+        authority, slash, path = re.split(r"[?#]", rest)[0].partition("/")
+        host = authority.rpartition("@")[2]
+        # With a / ? or # in the password, what looks like the host is the start of the credentials.
+        is_host = re.fullmatch(r"(\[.*\]|[^:]*)(:\d*)?", host)
+        location = f"{scheme}://{host}{slash}{path}" if is_host else f"{scheme}://..."
+    location = location.encode(errors="backslashreplace").decode()
+    return location if len(location) <= 300 else f"{location[:300]}..."

@@ -7,5 +7,5 @@ _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def visible(text: str) -> str:
-    """With the characters that a terminal or a browser would obey spelt as Python escapes."""
+    """With the characters that a terminal or a browser would obey written as Python escapes."""
     return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -5,6 +5,7 @@ import pytest
 
 import omni_batch
 from omni_batch.hardware import engine_runs_on_cpu
+from tests.s3 import s3, s3_endpoint  # noqa: F401
 
 # Set before anything imports vLLM or botocore, so that nothing but model downloads leaves loopback.
 os.environ.update(
@@ -62,3 +63,9 @@ def watched(tmp_path_factory):
         patch.setattr(Worker, "module", "tests.watched_worker")
         patch.setenv("WATCHED_FOLDER", str(folder))
         yield folder
+
+
+@pytest.fixture(params=["local", "s3"])
+def storage(request) -> dict:
+    """Settings for a job's `output`, on each kind of storage."""
+    return request.getfixturevalue("s3") if request.param == "s3" else {}

@@ -14,17 +14,17 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from omni_batch import job
-from omni_batch.backend.messages import Report, Widths
+from omni_batch.backend.messages import Report, Result
+from omni_batch.backend.protocol import BackendLost
 from omni_batch.cluster import fleet, serve, spread
 from omni_batch.cluster.devices import Share
 from omni_batch.cluster.replica import Beat, ReplicaLost
+from omni_batch.columns.table import Answer, Widths
 from omni_batch.errors import RowError
-from omni_batch.records import Result
 from omni_batch.runner import workers
 from omni_batch.runner.log import Log
 from omni_batch.runner.shared_meter import SharedMeter
 from omni_batch.signals import Interrupt
-from omni_batch.worker.process import WorkerLost
 
 GREEDY = "greedy"
 
@@ -88,7 +88,7 @@ class Backend:
             return Result(work.request_id, error=RowError("validate", "the stand-in refuses this prompt"))
         sampling = stage.sampling | (prompt.sampling or {})
         draws = (self._draw(sampling, work.identity, sample) for sample in range(sampling.get("n", 1)))
-        return Result(work.request_id, [answer(text, draw, sampling) for draw in draws])
+        return Result(work.request_id, [Answer(**answer(text, draw, sampling)) for draw in draws])
 
     def _draw(self, sampling, identity, sample):
         if sampling.get("temperature") == 0:
@@ -135,7 +135,7 @@ class StandInWorker:
             raise Interrupt("SIGTERM")
         if backend.die_after is not None and len(backend.works) >= backend.die_after:
             backend.die_after = None
-            raise WorkerLost("the engine died")
+            raise BackendLost("the engine died")
         backend.chance.shuffle(self._waiting)
         done, self._waiting = self._waiting[:3], self._waiting[3:]
         return [Report([backend.result(self.settings.stage, work) for work in done])]

@@ -10,7 +10,7 @@ from omni_batch.config.load import load_job
 from omni_batch.dry_run import dry_run, sample
 from omni_batch.errors import JobError
 from omni_batch.plan import make_plan
-from tests.sinks.jobs import make_job, planned, work
+from tests.jobs import make_job, planned, work
 
 SYSTEM = "You are brief, and you say so in more words than two cache blocks can hold."
 

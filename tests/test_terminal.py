@@ -123,7 +123,7 @@ def test_a_fault_of_our_own_is_a_message_too_and_is_recorded(command, monkeypatc
     def broken(*_):
         raise KeyError("\x1b[2J https://me:password@example.org")
 
-    monkeypatch.setattr(runner, "run_stage", broken)
+    monkeypatch.setattr(runner, "run_rows", broken)
     status, printed = command("job=job.yaml")
     assert status == 1 and "KeyError" in printed and "Traceback" not in printed and "password" not in printed
     assert json.loads(Path("out/summary.json").read_text())["status"] == "failed"

@@ -71,7 +71,7 @@ def watch():
     before(WorkerHooks, "execute_model", on_step)
     before(Receiver, "get_and_update_item", on_item)
     before(Capture, "record_states", on_states)
-    before(Outputs, "columns", on_columns)
+    before(Outputs, "answer", on_columns)
 
 
 def load_engine(launch, renderer):

@@ -1,4 +1,4 @@
-"""Arrow columns to plain Python values and back, with JSON parsed on the way out and spelt on the way in."""
+"""Arrow columns to plain Python values and back. JSON cells are parsed, and serialised again."""
 
 import json
 import reprlib

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from omni_batch.backend.messages import StageSettings, Widths, Work
+from omni_batch.backend.messages import StageSettings, Work
+from omni_batch.columns.table import Widths
 from omni_batch.errors import RowError
 
 

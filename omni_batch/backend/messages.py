@@ -1,12 +1,14 @@
-"""What the runner and its worker tell each other."""
+"""What the runner and its backend tell each other."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from omni_batch.columns.table import Answer
 from omni_batch.config import Limits, ModelConfig, Stage
+from omni_batch.errors import RowError
 from omni_batch.hardware import engine_runs_on_cpu
-from omni_batch.records import Prompt, Result
+from omni_batch.records import Prompt
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class EngineSpec:
         return cls(
             stage.model.model_copy(update={"adapter": None}),
             stage.engine,
-            stage.task != "generate",
+            not stage.kind.generates,
             frozenset(name for name, needed in switches.items() if needed) - stage.engine.keys(),
             frozenset(embedding.layer for embedding in stage.embeddings.values()) - free_layers,
         )
@@ -77,21 +79,21 @@ class Launch:
     window_bytes: int
 
 
-@dataclass(frozen=True)
-class Widths:
-    """Lengths of the model's vectors, which complete the output schema."""
-
-    hidden: int = 1
-    encoder: int = 1
-    pooled: int = 1
-
-
 class Work(NamedTuple):
     """One prompt for a render process."""
 
     request_id: int
     prompt: Prompt
     identity: str  # of its row; seeds come from this
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """What became of a prompt: an answer for each sample, or an error."""
+
+    request_id: int
+    samples: list[Answer] = field(default_factory=list)
+    error: RowError | None = None
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,11 @@ import os
 import subprocess
 from dataclasses import dataclass
 from itertools import takewhile
-from math import prod
 
 from omni_batch.config import Job
+from omni_batch.config.engine import names_devices, num_ranks
 from omni_batch.errors import JobError
 from omni_batch.hardware import engine_runs_on_cpu, granted_cores
-
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -26,16 +24,7 @@ class Share:
 
 def gpus_per_replica(job: Job) -> int:
     """What the widest stage needs."""
-    if engine_runs_on_cpu():
-        return 0
-    widths = []
-    for stage in job.stages:
-        sizes = {key: stage.engine.get(key) or 1 for key in _PARALLEL_SIZES}
-        for key, size in sizes.items():
-            if not str(size).isdigit():
-                raise JobError(f"engine.{key}: expected a positive whole number, found {size!r}.")
-        widths.append(prod(map(int, sizes.values())))
-    return max(widths)
+    return 0 if engine_runs_on_cpu() else max(num_ranks(stage.engine) for stage in job.stages)
 
 
 def visible_gpus() -> list[str]:
@@ -62,7 +51,7 @@ def local_shares(job: Job, most: int) -> list[Share]:
         raise JobError(
             f"cluster.replicas: {asked} replicas need {asked * width} GPUs, and {len(gpus)} are visible."
         )
-    placed_by_hand = any(stage.engine.get("device_ids") for stage in job.stages)
+    placed_by_hand = any(names_devices(stage.engine) for stage in job.stages)
     if asked and placed_by_hand:
         raise JobError("engine.device_ids: replicas choose their own. Set CUDA_VISIBLE_DEVICES instead.")
     count = min(asked or (len(gpus) // width if gpus and not placed_by_hand else 1), most)

@@ -1,7 +1,6 @@
 """Replicas that pull units of work until a shard is done. They read and write the rows themselves."""
 
 import os
-import pickle
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from omni_batch.cluster.replica import Beat, Replica, ReplicaLost, Start, Unit
 from omni_batch.cluster.units import Units
+from omni_batch.config.function import pickled_with_functions
 from omni_batch.errors import RunError
 from omni_batch.plan import Plan
 from omni_batch.runner.fail_fast import FirstRowsFailed
@@ -46,7 +46,7 @@ class Fleet:
         job = plan.job
         # Data given from Python is in the opened source already.
         lean = job.model_copy(update={"source": job.source.model_copy(update={"data": None})})
-        pickled = pickle.dumps(replace(plan, job=lean))
+        pickled = pickled_with_functions(replace(plan, job=lean))
         self._start = Start(pickled, job.run.shard, rows_to_compute // len(launchers), os.getcwd())
         self._seats: dict[int, _Seat] = {}  # by index, less those that were given up
 

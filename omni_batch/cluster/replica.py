@@ -2,17 +2,13 @@
 
 import os
 import queue
-import signal
-import socket
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from omni_batch.cluster.devices import Share, replica_environment
-from omni_batch.io.channel import Channel
+from omni_batch.io.child import fatal_signal, start_child, wait_briefly
 
 BEAT_S = 1.0
 
@@ -63,19 +59,15 @@ class Replica(Protocol):
 
 class ReplicaProcess:
     def __init__(self, start: Start, share: Share) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "omni_batch.cluster.serve", str(theirs.fileno())],
-                env=replica_environment(share, start.shard) | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                cwd=start.folder if os.path.isdir(start.folder) else None,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+        self._process, (self._channel,) = start_child(
+            "omni_batch.cluster.serve",
+            [],
+            1,
+            replica_environment(share, start.shard),
+            cwd=start.folder if os.path.isdir(start.folder) else None,
+        )
         if share.pinned:
             os.sched_setaffinity(self._process.pid, share.pinned)
-        self._channel = Channel(ours)
         self._beats: queue.SimpleQueue[Beat | None] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(start, share), daemon=True).start()
 
@@ -98,17 +90,12 @@ class ReplicaProcess:
 
     def kill(self) -> None:
         self._process.kill()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
+        wait_briefly(self._process)
         self._channel.close()
 
     def _cause_of_death(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        status = self._process.returncode or 0
-        return (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        )
+        name = fatal_signal(self._process)
+        return f"was killed by {name}" if name else f"ended with status {self._process.returncode or 0}"
 
     def _listen(self, start: Start, share: Share) -> None:
         try:

@@ -10,6 +10,7 @@ from omni_batch.cluster.fleet import Fleet, Launcher
 from omni_batch.cluster.replica import ReplicaProcess
 from omni_batch.cluster.units import rows_to_compute
 from omni_batch.config import Job
+from omni_batch.config.function import FunctionConfig, pickled_with_functions
 from omni_batch.errors import JobError
 from omni_batch.plan import Plan
 from omni_batch.runner.shared_meter import SharedMeter
@@ -27,11 +28,9 @@ def check_cluster(job: Job) -> None:
         raise JobError("source.data: Slurm tasks cannot see it. Save it to files, and give source.path.")
     if kind == "local" and job.cluster.replicas:
         local_shares(job, job.cluster.replicas)
-    if (name := _unimportable_function(job)) and (kind != "local" or local_shares(job, 2)):
-        raise JobError(
-            f"function: other processes cannot import {name}. Make it a top-level function of a module "
-            "other than the script, or run with cluster=local and cluster.replicas=1."
-        )
+    for function in filter(None, (*(stage.prompt.function for stage in job.stages), job.output.function)):
+        if not isinstance(function.call, str) and (kind != "local" or local_shares(job, 2)):
+            _check_can_travel(function, kind)
 
 
 def spread(
@@ -65,11 +64,19 @@ def spread(
     return True
 
 
-def _unimportable_function(job: Job) -> str | None:
-    """Only a function's name travels, so that name must lead back to the very same function."""
-    for function in (*(stage.prompt.function for stage in job.stages), job.output.function):
-        if function and not isinstance(function.call, str):
-            module, _, name = function.name.partition(":")
-            if module == "__main__" or getattr(sys.modules.get(module), name, None) is not function.call:
-                return function.name
-    return None
+def _check_can_travel(function: FunctionConfig, kind: str) -> None:
+    """A Slurm task plans the job again, and must find the very same function by its name."""
+    module, _, name = function.name.partition(":")
+    is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is function.call
+    if kind == "slurm" and not is_importable:
+        raise JobError(
+            f"function: Slurm tasks cannot import {function.name}. Make it a top-level function of a module "
+            "other than the script."
+        )
+    try:
+        pickled_with_functions(function)
+    except Exception as error:  # whatever it refers to may refuse
+        raise JobError(
+            f"function: {function.name} cannot be sent to other processes ({error}). Make it a top-level "
+            "function of a module, or run with cluster=local and cluster.replicas=1."
+        ) from None

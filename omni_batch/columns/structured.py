@@ -74,7 +74,7 @@ def _fitted(value: Any, kind: pa.DataType) -> Any:
         case list() if pa.types.is_list(kind):
             return [_fitted(item, kind.value_type) for item in value]
         case str() if kind in (pa.string(), _JSON_TEXT):
-            return value.encode()  # JSON can spell half of a surrogate pair, and UTF-8 cannot
+            return value.encode()  # JSON can hold half of a surrogate pair, and UTF-8 cannot
         case bool():
             if kind == pa.bool_():
                 return value

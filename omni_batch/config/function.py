@@ -1,8 +1,10 @@
 """A function of the user's, and the columns that it adds."""
 
+import io
 from collections.abc import Callable
 from typing import Annotated, Any
 
+import cloudpickle
 import pyarrow as pa
 from pydantic import BeforeValidator, field_serializer, field_validator
 
@@ -55,6 +57,19 @@ Function = Annotated[
     FunctionConfig,
     BeforeValidator(lambda value: {"call": value} if isinstance(value, str) or callable(value) else value),
 ]
+
+
+def pickled_with_functions(value: Any) -> bytes:
+    """For a replica, which does call them. Lambdas and a script's own functions travel by value."""
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, each: Any) -> Any:
+            if isinstance(each, FunctionConfig):
+                return FunctionConfig.model_validate, (dict(each),)
+            return super().reducer_override(each)
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def _arrow_type(kind: Any) -> pa.DataType:

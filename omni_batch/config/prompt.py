@@ -24,7 +24,7 @@ class PerRow(Section):
     cache_salt: str | None = None
     """Column of salts; only rows with the same salt share cached prefixes."""
     priority: str | None = None
-    """Column of integers; lower runs first among the rows in view."""
+    """Column of integers; lower runs first within the lookahead."""
 
 
 class PromptConfig(Section):

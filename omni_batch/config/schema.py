@@ -9,9 +9,7 @@ from omni_batch.config.cluster import ClusterConfig as ClusterConfig
 from omni_batch.config.function import Function
 from omni_batch.config.prompt import PromptConfig as PromptConfig
 from omni_batch.config.section import Names, Section
-
-Task = Literal["generate", "embed", "classify", "score"]
-Include = Literal["prompt_token_ids", "output_token_ids", "logprobs", "prompt_logprobs", "rendered_prompt"]
+from omni_batch.tasks import TASKS, Task
 
 
 class ModelConfig(Section):
@@ -103,8 +101,8 @@ class OutputConfig(Section):
     """Format of the part files."""
     keep: Literal["all"] | Names | None = Field(default=None, union_mode="left_to_right")
     """A list of input columns to copy, or all; by default all but embedded media and tensors."""
-    include: list[Include] = []
-    """Further columns to write."""
+    include: list[str] = []
+    """Further columns to write, such as `output_token_ids`, `logprobs` or `rendered_prompt`."""
     prefix: str = ""
     """Text put before the name of each column that the run adds."""
     conversation: str | None = None
@@ -165,7 +163,7 @@ class RunConfig(Section):
 class Stage(Section):
     name: str = Field(default="", pattern=r"^\w*$")
     """Name of the stage, put before its columns' names."""
-    task: Task = "generate"
+    task: Literal[*TASKS] = "generate"  # type: ignore[valid-type]
     """What the model does."""
     model: ModelConfig
     engine: dict[str, Any] = {}
@@ -175,13 +173,18 @@ class Stage(Section):
     """Any vLLM sampling parameter or, for the other tasks, pooling parameter."""
     embeddings: dict[str, Embedding] = {}
 
+    @property
+    def kind(self) -> Task:
+        """The object for `task`."""
+        return TASKS[self.task]
+
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:
-        if self.embeddings and self.task != "generate":
+        if self.embeddings and not self.kind.generates:
             raise ValueError(f"embeddings are captured while generating, and the task is {self.task!r}.")
-        if (self.task == "score") != (self.prompt.text_pair is not None and self.prompt.text is not None):
+        if self.kind.takes_pair != (self.prompt.text_pair is not None and self.prompt.text is not None):
             raise ValueError("`task: score` and prompt.text with prompt.text_pair go together.")
-        if self.prompt.regenerate == "all" and (self.task != "generate" or self.sampling.get("n", 1) != 1):
+        if self.prompt.regenerate == "all" and (not self.kind.generates or self.sampling.get("n", 1) != 1):
             raise ValueError(
                 "prompt.regenerate=all needs `task: generate` and one sample a row (sampling.n)."
             )
@@ -213,7 +216,7 @@ class Job(Section):
     def conversation_stage(self) -> Stage:
         """The stage whose answers go into `output.conversation`."""
         for stage in reversed(self.stages):
-            if stage.prompt.messages and stage.task == "generate":
+            if stage.prompt.messages and stage.kind.generates:
                 return stage
         raise ValueError("output.conversation needs answers generated for prompt.messages.")
 

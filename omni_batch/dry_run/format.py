@@ -57,7 +57,7 @@ def _lines(job: Job, figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "prompt tokens", f"{amount(tokens['prompt'])}; {lengths.format(**tokens)}"
     if tokens["media"]:
         yield "media tokens", amount(tokens["media"])
-    if job.stages[0].task == "generate":
+    if job.stages[0].kind.generates:
         yield "output tokens", f"at most {amount(tokens['output_at_most'])}"
     if job.stages[0].prompt.function:
         yield "filtered rows", share(figures["rows_filtered"])

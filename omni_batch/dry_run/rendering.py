@@ -2,17 +2,17 @@
 
 import pickle
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from omni_batch.backend.measures import Findings, Order
 from omni_batch.backend.messages import StageSettings, Work
-from omni_batch.columns.schema import included
+from omni_batch.columns.table import included
 from omni_batch.config import Job
 from omni_batch.dry_run.sample import FIRST_ROWS, InputSample
 from omni_batch.errors import RunError
 from omni_batch.hardware import granted_memory_bytes
+from omni_batch.io.child import module_command, with_our_path
 from omni_batch.pipeline.multi_turn import next_request
 from omni_batch.records import Prompt
 from omni_batch.worker.environment import worker_environment
@@ -38,9 +38,9 @@ def render(job: Job, sample: InputSample) -> Findings:
         answer = Path(scratch, "findings")
         try:
             process = subprocess.run(
-                [sys.executable, "-P", "-m", "omni_batch.worker.measure", answer],
+                module_command("omni_batch.worker.measure", answer),
                 input=pickle.dumps(order),
-                env=worker_environment(scratch),
+                env=with_our_path(worker_environment(scratch)),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 timeout=limit_s,

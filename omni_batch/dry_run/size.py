@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cache, partial
 
 from omni_batch.backend.measures import Findings, Measure
+from omni_batch.columns.table import Tokens, column_bytes
 from omni_batch.config import Job, Stage
-from omni_batch.plan.sizing import Tokens, column_bytes
 
 
 def column_bounds(
@@ -39,5 +39,5 @@ def column_bounds(
 
 def _later(stage: Stage, context: int, first: Measure) -> Measure:
     """A later stage's prompts are unknown. At worst they fill the context, and have the first's media."""
-    output = min(stage.sampling.get("max_tokens") or context, context) if stage.task == "generate" else 0
+    output = min(stage.sampling.get("max_tokens") or context, context) if stage.kind.generates else 0
     return replace(first, prompt_tokens=context, max_output_tokens=output)

@@ -12,8 +12,9 @@ from vllm.config import VllmConfig
 from vllm.usage.usage_lib import UsageContext
 
 from omni_batch.backend.messages import EngineSpec
-from omni_batch.engine import cpu, internals
+from omni_batch.engine import internals
 from omni_batch.engine.adapters import adapter_arguments
+from omni_batch.engine.cpu import defaults as cpu
 from omni_batch.errors import JobError, suggest
 
 _SET_ELSEWHERE = {

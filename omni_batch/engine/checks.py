@@ -9,12 +9,13 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.exceptions import VLLMClientError
 from vllm.renderers.hf import ChatTemplateResolutionError
 
-from omni_batch.backend.messages import EngineSpec, Launch, StageSettings, Widths, Work
+from omni_batch.backend.messages import EngineSpec, Launch, StageSettings, Work
+from omni_batch.columns.table import Widths
 from omni_batch.config import Stage
 from omni_batch.engine import internals
 from omni_batch.engine.arguments import vllm_config
 from omni_batch.engine.media import encoder_column_width, encoder_width
-from omni_batch.engine.parameters import Parameters, has_labels
+from omni_batch.engine.parameters import Parameters, model_for_tasks
 from omni_batch.engine.reasoning import reasoning_of
 from omni_batch.engine.render import RowRenderer, one_thread
 from omni_batch.engine.speech import Transcriber
@@ -55,10 +56,7 @@ def checked_widths(renderer: Any, settings: StageSettings) -> Widths:
     for name in stage.embeddings:
         with _blaming(f"embeddings.{name}"):
             _check_embedding(config, stage, name)
-    if stage.task == "classify":
-        pooled = model.hf_config.num_labels
-    else:
-        pooled = stage.sampling.get("dimensions") or (model.embedding_size if stage.task == "embed" else 1)
+    pooled = stage.kind.width(model_for_tasks(model), stage.sampling)
     return Widths(model.get_hidden_size(), encoder_column_width(model, stage), pooled)
 
 
@@ -67,16 +65,8 @@ def _check_task(model: ModelConfig, stage: Stage) -> None:
         raise JobError(
             f"model.name: vLLM does not run text encoder-decoder models such as {stage.model.name}."
         )
-    if stage.task == "generate" and model.runner_type != "generate":
-        raise JobError(
-            f"task: {stage.model.name} does not generate text. Set task to embed, classify or score."
-        )
-    if stage.task == "classify" and not has_labels(model):
-        raise JobError(f"task: {stage.model.name} is not a classifier.")
-    if stage.task == "embed" and has_labels(model):
-        raise JobError(f"task: {stage.model.name} is a classifier. Set task to classify or score.")
-    if stage.task == "score" and has_labels(model) and model.hf_config.num_labels != 1:
-        raise JobError(f"task: {stage.model.name} has {model.hf_config.num_labels} labels. Use classify.")
+    if objection := stage.kind.objection(model_for_tasks(model)):
+        raise JobError(f"task: {stage.model.name} {objection}")
 
 
 def _check_prompt(renderer: Any, settings: StageSettings) -> None:

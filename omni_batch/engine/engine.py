@@ -10,7 +10,7 @@ from vllm import LLMEngine, PoolingRequestOutput, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from omni_batch.backend.messages import Launch, Report, StageSettings
+from omni_batch.backend.messages import Launch, Report, Result, StageSettings
 from omni_batch.engine.adapters import load_adapters
 from omni_batch.engine.capture import KEEP_STATES
 from omni_batch.engine.media_cache import MediaSender
@@ -22,7 +22,6 @@ from omni_batch.engine.render import Rendered
 from omni_batch.engine.speech import with_decoder_tokens
 from omni_batch.errors import RowError, RunError
 from omni_batch.omni import OmniProcessor
-from omni_batch.records import Result
 
 
 @dataclass(slots=True)
@@ -202,7 +201,7 @@ class Engine:
             if None in captures:
                 raise RowError("engine", "the captured states do not line up with the row's tokens and media")
             samples = [
-                self._outputs.columns(
+                self._outputs.answer(
                     flight.outputs[start : start + size],
                     captures[start : start + size],
                     flight.params,
@@ -217,7 +216,7 @@ class Engine:
             cause = f"the answer could not be read: {type(error).__name__}: {error}"
             return Result(request.request_id, error=RowError("engine", cause))
         for sample in samples:
-            sample["truncated"] = request.truncated
+            sample.truncated = request.truncated
         return Result(request.request_id, samples)
 
 

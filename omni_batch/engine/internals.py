@@ -1,28 +1,22 @@
-"""The one place that reaches into vLLM's model runners, V1 and V2, whose attributes are not public."""
+"""Hooking capture into vLLM's model runners, V1 and V2, whose attributes are not public."""
 
 import dataclasses
 import sys
 from collections.abc import Collection
-from contextlib import nullcontext
-from functools import partial
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.models.interfaces import EagleModelMixin
-from vllm.multimodal.utils import group_and_batch_mm_kwargs
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from omni_batch.config import Embedding
-from omni_batch.engine import cpu
 from omni_batch.engine.capture import KEEP_STATES, BlockLayout, Capacity, Capture
+from omni_batch.engine.cpu.tuning import cpu_hooks
 from omni_batch.errors import JobError, RunError
 
 _KEY = "omni_batch"
-_PACKING = "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"
 
 # The sums kept beside the KV cache may take this share of the device memory that the weights leave.
 _SHARE_FOR_BLOCK_SUMS = 0.05
@@ -57,7 +51,9 @@ def hook_into_workers(config: VllmConfig, layers: Collection[int]) -> None:
 
 def make_worker(vllm_config: VllmConfig, **arguments: Any) -> Any:
     bases = [resolve_obj_by_qualname(name) for name in vllm_config.additional_config[_KEY]["bases"]]
-    return type(bases[0].__name__, (WorkerHooks, *bases), {})(vllm_config=vllm_config, **arguments)
+    return type(bases[0].__name__, (WorkerHooks, *cpu_hooks(), *bases), {})(
+        vllm_config=vllm_config, **arguments
+    )
 
 
 class WorkerHooks:
@@ -74,14 +70,7 @@ class WorkerHooks:
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         runner, config = self.model_runner, self.vllm_config.model_config
-        on_cpu = self.device.type == "cpu"
-        unpacked = on_cpu and cpu.is_faster_unpacked(config.dtype) and not config.quantization
-        with mock.patch(_PACKING, _leave_unpacked) if unpacked else nullcontext():
-            super().load_model(*args, **kwargs)  # type: ignore[misc]
-        if unpacked and config.runner_type == "generate":
-            _pack_decoder(runner.get_model())
-        if on_cpu:
-            _tune_for_cpu(runner.get_model(), config)
+        super().load_model(*args, **kwargs)  # type: ignore[misc]
         if layers := self.vllm_config.additional_config[_KEY]["layers"]:
             _require(runner, "use_aux_hidden_state_outputs")
             _return_layers(runner.get_model(), tuple(layers))
@@ -95,18 +84,6 @@ class WorkerHooks:
         output = super().execute_model(scheduled, *args, **kwargs)  # type: ignore[misc]
         if self._capture and scheduled.total_num_scheduled_tokens:
             self._record(self._capture, scheduled)
-        return output
-
-    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        """V1 draws a token for a half-read prompt, drops it, and rewinds the request's seeded generator.
-
-        A CPU's generator cannot be rewound, which kills the engine. So it is kept out of that draw.
-        """
-        runner = self.model_runner
-        generators = {} if self._is_v2 or self.device.type != "cpu" else runner.input_batch.generators
-        aside = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
-        output = super().sample_tokens(*args, **kwargs)  # type: ignore[misc]
-        generators.update(aside)
         return output
 
     @torch.inference_mode()
@@ -249,47 +226,6 @@ def _free_bytes(device: torch.device) -> int:
         return psutil.virtual_memory().available
     torch.accelerator.empty_cache()  # of what loading left behind
     return torch.accelerator.get_memory_info()[0]
-
-
-def _tune_for_cpu(model: Any, config: ModelConfig) -> None:
-    for name in ("gpu_model_runner", "gpu.mm.encoder_runner"):  # V1's and V2's
-        if module := sys.modules.get(f"vllm.v1.worker.{name}"):
-            batching = cpu.one_item_at_a_time(group_and_batch_mm_kwargs)
-            module.group_and_batch_mm_kwargs = batching  # type: ignore[attr-defined]
-    cpu.replace_gelus(model)
-    if config.enforce_eager:
-        cpu.fuse_norms(model)
-    if not cpu.has_fast_attention():
-        return
-    for layer in model.modules():
-        if isinstance(layer, MMEncoderAttention) and layer.num_heads == layer.num_kv_heads:
-            layer._forward_sdpa = partial(_encoder_attention, layer)
-
-
-def _leave_unpacked(layer: Any, remove_weight: bool) -> None:
-    layer.cpu_linear = torch.nn.functional.linear
-
-
-def _pack_decoder(model: Any) -> None:
-    """Unlike a media encoder, it often multiplies only a few rows, which packed weights do faster."""
-    encoders = tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
-    for name, layer in model.named_modules():
-        if "cpu_linear" in vars(layer) and not f"{name}.".startswith(encoders):
-            layer.quant_method.process_weights_after_loading(layer)
-
-
-def _encoder_attention(layer: Any, query: Any, key: Any, value: Any, bounds: Any = None) -> torch.Tensor:
-    if (
-        query.dtype != torch.bfloat16
-        or query.shape[1] != key.shape[1]
-        or (bounds is not None and len(query) > 1)
-    ):
-        return MMEncoderAttention._forward_sdpa(layer, query, key, value, bounds)
-    if bounds is None:
-        bounds = torch.arange(len(query) + 1) * query.shape[1]
-    shape = query.shape
-    query, key, value = (each.reshape(-1, layer.num_heads, layer.head_size) for each in (query, key, value))
-    return cpu.encoder_attention(query, key, value, layer.scale, bounds).reshape(shape)
 
 
 def _return_layers(model: Any, layers: tuple[int, ...]) -> None:

@@ -1,4 +1,4 @@
-"""From vLLM's outputs for the pieces of one sample to that sample's columns."""
+"""From vLLM's outputs for the pieces of one sample to that sample's answer."""
 
 from typing import Any
 
@@ -6,38 +6,42 @@ import numpy as np
 from vllm import PoolingRequestOutput, RequestOutput, SamplingParams
 
 from omni_batch.backend.messages import StageSettings
+from omni_batch.columns.table import Answer
 from omni_batch.config import Embedding
 from omni_batch.engine.media import encoder_column_width, encoder_width
+from omni_batch.engine.parameters import model_for_tasks
 from omni_batch.engine.reasoning import Arguments, Reasoning
 from omni_batch.engine.speech import transcript
 from omni_batch.errors import RowError
+from omni_batch.tasks import unit
 
 
 class Outputs:
     def __init__(self, renderer: Any, settings: StageSettings, reasoning: Reasoning | None) -> None:
         self._renderer, self._stage, self._include = renderer, settings.stage, settings.include
-        self._reasoning = reasoning
+        self._reasoning, self._model = reasoning, model_for_tasks(renderer.model_config)
 
-    def columns(
+    def answer(
         self, outputs: list[Any], captures: list[dict[str, Any]], params: Any, arguments: Arguments
-    ) -> dict[str, Any]:
-        prompt_ids = [token for output in outputs for token in output.prompt_token_ids]
-        generates = self._stage.task == "generate"
-        columns = self._generated(outputs, params, arguments) if generates else self._pooled(outputs)
-        columns["num_prompt_tokens"] = len(prompt_ids)
+    ) -> Answer:
+        generates = self._stage.kind.generates
+        answer = self._generated(outputs, params, arguments) if generates else self._pooled(outputs)
+        answer.num_prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
         if "prompt_token_ids" in self._include:
-            columns["prompt_token_ids"] = prompt_ids
+            answer.prompt_token_ids = [token for output in outputs for token in output.prompt_token_ids]
         if "rendered_prompt" in self._include:
-            texts = (
+            answer.rendered_prompt = "".join(
                 getattr(output, "prompt", None) or self._renderer.tokenizer.decode(output.prompt_token_ids)
                 for output in outputs
             )
-            columns["rendered_prompt"] = "".join(texts)
-        for name, embedding in self._stage.embeddings.items():
-            columns[name] = _embedding(name, embedding, [capture[name] for capture in captures])
-            if embedding.of == "encoder":
-                columns[name] = [self._widened(name, item) for item in columns[name]]
-        return columns
+        if self._stage.embeddings:
+            answer.embeddings = {name: self._embedding(name, captures) for name in self._stage.embeddings}
+        return answer
+
+    def _embedding(self, name: str, captures: list[dict[str, Any]]) -> Any:
+        embedding = self._stage.embeddings[name]
+        items = _items(name, embedding, [capture[name] for capture in captures])
+        return [self._widened(name, item) for item in items] if embedding.of == "encoder" else items[0]
 
     def _widened(self, name: str, item: np.ndarray) -> np.ndarray:
         """Beside stacked image features, audio has zeros for the further layers, as it has in the model."""
@@ -49,48 +53,42 @@ class Outputs:
 
     def _generated(
         self, outputs: list[RequestOutput], params: SamplingParams, arguments: Arguments
-    ) -> dict[str, Any]:
-        answers = [output.outputs[0] for output in outputs]
-        reasons = [answer.finish_reason for answer in answers]
+    ) -> Answer:
+        pieces = [output.outputs[0] for output in outputs]
+        reasons = [piece.finish_reason for piece in pieces]
         if "error" in reasons:
             raise RowError("engine", "the engine could not finish the request; its log says why")
-        token_ids = [token for answer in answers for token in answer.token_ids]
-        columns = {
-            "generation": answers[0].text,
-            "finish_reason": next((reason for reason in reasons if reason != "stop"), "stop"),
-            "num_output_tokens": len(token_ids),
-        }
+        token_ids = [token for piece in pieces for token in piece.token_ids]
+        text, reasoning = pieces[0].text, None
         if self._stage.prompt.transcribes:
-            columns["generation"] = transcript(self._renderer.model_config, [each.text for each in answers])
+            text = transcript(self._renderer.model_config, [piece.text for piece in pieces])
         if self._reasoning:
-            columns["reasoning"], columns["generation"] = self._reasoning.split(
-                columns["generation"], token_ids, outputs[0].prompt_token_ids, arguments
-            )
+            reasoning, text = self._reasoning.split(text, token_ids, outputs[0].prompt_token_ids, arguments)
+        answer = Answer(
+            generation=text,
+            finish_reason=next((reason for reason in reasons if reason != "stop"), "stop"),
+            reasoning=reasoning,
+            num_output_tokens=len(token_ids),
+        )
         if "output_token_ids" in self._include:
-            columns["output_token_ids"] = token_ids
+            answer.output_token_ids = token_ids
         if "logprobs" in self._include:
-            columns["logprobs"] = [
-                row for each in answers for row in _logprobs(each.token_ids, each.logprobs, params.logprobs)
+            answer.logprobs = [
+                row for each in pieces for row in _logprobs(each.token_ids, each.logprobs, params.logprobs)
             ]
         if "prompt_logprobs" in self._include:
-            columns["prompt_logprobs"] = [
+            answer.prompt_logprobs = [
                 row
                 for each in outputs
                 for row in _logprobs(each.prompt_token_ids, each.prompt_logprobs, params.prompt_logprobs)
             ]
-        return columns
+        return answer
 
-    def _pooled(self, outputs: list[PoolingRequestOutput]) -> dict[str, Any]:
+    def _pooled(self, outputs: list[PoolingRequestOutput]) -> Answer:
         if errors := [output.error for output in outputs if output.error]:
             raise RowError("engine", str(errors[0]))
-        first, *rest = (output.outputs.data.float().numpy() for output in outputs)
-        columns: dict[str, Any] = {"num_output_tokens": 0}
-        if self._stage.task == "embed":
-            return columns | {"embedding": first}
-        if self._stage.task == "classify":
-            label = self._renderer.model_config.hf_config.id2label[int(first.argmax())]
-            return columns | {"label": label, "probabilities": first}
-        return columns | {"score": float(_unit(first) @ _unit(rest[0]) if rest else first.item())}
+        vectors = [output.outputs.data.float().numpy() for output in outputs]
+        return Answer(num_output_tokens=0, **self._stage.kind.read(vectors, self._model))
 
 
 def _logprobs(token_ids: list[int], positions: Any, likeliest: int | None) -> list[dict[str, Any]]:
@@ -114,9 +112,9 @@ def _logprobs(token_ids: list[int], positions: Any, likeliest: int | None) -> li
     return rows
 
 
-def _embedding(name: str, embedding: Embedding, pieces: list[list[tuple[int, bytes, int]]]) -> Any:
+def _items(name: str, embedding: Embedding, pieces: list[list[tuple[int, bytes, int]]]) -> list[Any]:
     """Each piece holds (positions, float32 bytes, width): once for `hidden`, once an item for `encoder`."""
-    items = [
+    return [
         _joined(
             name,
             embedding,
@@ -128,7 +126,6 @@ def _embedding(name: str, embedding: Embedding, pieces: list[list[tuple[int, byt
         )
         for item in zip(*pieces, strict=True)
     ]
-    return items if embedding.of == "encoder" else items[0]
 
 
 def _joined(name: str, embedding: Embedding, pieces: list[tuple[int, np.ndarray]]) -> np.ndarray | None:
@@ -139,11 +136,7 @@ def _joined(name: str, embedding: Embedding, pieces: list[tuple[int, np.ndarray]
     if embedding.pool != "none":
         value = value[-1] if embedding.pool == "last" or len(value) == 1 else np.average(value, 0, counts)
     with np.errstate(over="ignore"):
-        value = (_unit(value) if embedding.normalize else value).astype(embedding.dtype)
+        value = (unit(value) if embedding.normalize else value).astype(embedding.dtype)
     if not np.isfinite(value).all():
         raise RowError("engine", f"embedding {name!r} is not finite as {embedding.dtype}")
     return value
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)

@@ -12,6 +12,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from omni_batch.backend.messages import StageSettings
 from omni_batch.engine.arguments import typed_options
+from omni_batch.tasks import Model
 
 # The most that vLLM's GPU sampler has room for. It finds out in mid-step, and dies.
 SAMPLER_LIMITS = {"allowed_token_ids": 1024, "logit_bias": 1024}
@@ -24,10 +25,10 @@ class Parameters:
 
     def __init__(self, model: ModelConfig, settings: StageSettings) -> None:
         stage = settings.stage
-        self._kind = SamplingParams if stage.task == "generate" else PoolingParams
+        self._kind = SamplingParams if stage.kind.generates else PoolingParams
         self._suppressed: dict[int, float] = {}
         defaults: dict[str, Any]
-        if stage.task == "generate":
+        if stage.kind.generates:
             defaults = {"max_tokens": None, **model.get_diff_sampling_param()}
             defaults |= {name: 0 for name in ("logprobs", "prompt_logprobs") if name in settings.include}
             defaults |= {"temperature": 0} if stage.prompt.transcribes else {}
@@ -39,7 +40,7 @@ class Parameters:
             if generation.get("eos_token_id") in (generation.get("begin_suppress_tokens") or ()):
                 defaults["min_tokens"] = 1
         else:
-            defaults = {"task": "classify" if stage.task != "embed" and has_labels(model) else "embed"}
+            defaults = {"task": "classify" if has_labels(model) else "embed"}
         self._options = self._checked(defaults, stage.sampling)
 
     def for_row(self, own: dict[str, Any] | None, identity: str) -> list[Any]:
@@ -79,6 +80,12 @@ class Parameters:
 
 def has_labels(model: ModelConfig) -> bool:
     return model.convert_type == "classify" or "ForSequenceClassification" in model.architecture
+
+
+def model_for_tasks(config: ModelConfig) -> Model:
+    labels = config.hf_config.id2label if has_labels(config) else None
+    generates = config.runner_type == "generate"
+    return Model(config.model, generates, labels, 1 if generates or labels else config.embedding_size)
 
 
 def _row_seed(seed: int, identity: str, sample: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from vllm import SamplingParams
 
 from omni_batch.config import Stage
+from omni_batch.config.engine import splits_reasoning
 
 Arguments = dict[str, Any] | None  # a row's own, for the chat template
 
@@ -80,5 +81,5 @@ class Reasoning:
 
 
 def reasoning_of(renderer: Any, stage: Stage) -> Reasoning | None:
-    wanted = stage.task == "generate" and stage.engine.get("reasoning_parser")
+    wanted = stage.kind.generates and splits_reasoning(stage.engine)
     return Reasoning(renderer, stage) if wanted else None

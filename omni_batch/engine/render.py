@@ -196,7 +196,7 @@ class RowRenderer:
         if (side := settings.stage.prompt.truncate) is None:
             return self._piece(settings, prompt, extras, tokenizing)
         room = self._context()
-        if settings.stage.task == "generate":
+        if settings.stage.kind.generates:
             room -= min((settings.stage.sampling | (prompt.sampling or {})).get("max_tokens") or 1, room // 2)
         piece = self._piece(settings, prompt, extras, replace(tokenizing, max_total_tokens=None))
         _, decoder = split_enc_dec_input(piece)

@@ -7,22 +7,13 @@ from typing import Any
 import yaml
 
 from omni_batch.io.folder import Folder
-from omni_batch.store.layout import CARD, DATA
-
-_MARK = "<!-- Written by omni_batch. Remove this line to keep your edits. -->"
+from omni_batch.store.layout import CARD, CARD_MARK, DATA
+from omni_batch.store.ownership import has_own_card
 
 
 def write_card(folder: Folder, summary: dict[str, Any]) -> None:
     if not has_own_card(folder):
         folder.write(CARD, _card(summary).encode(errors="backslashreplace"))
-
-
-def has_own_card(folder: Folder) -> bool:
-    """Whether README.md is the user's, and so is neither replaced nor deleted."""
-    try:
-        return _MARK.encode() not in folder.read(CARD)
-    except FileNotFoundError:
-        return False
 
 
 def _card(summary: dict[str, Any]) -> str:
@@ -43,7 +34,7 @@ def _card(summary: dict[str, Any]) -> str:
     ]
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        _MARK,
+        CARD_MARK,
         "# Model outputs",
         "One row for each input row and sample, in input order. A failed row gives its cause in `error`.",
         _fenced(

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from omni_batch.backend.messages import Widths
 from omni_batch.columns.schema import stage_fields
+from omni_batch.columns.table import Widths
 from omni_batch.plan import Plan
 from omni_batch.store.layout import FLAGS, overlap
 from omni_batch.store.stage import Extent

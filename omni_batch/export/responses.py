@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from omni_batch.arrow.python import to_python
-from omni_batch.backend.messages import Widths
 from omni_batch.columns.schema import stage_fields
+from omni_batch.columns.table import Widths
+from omni_batch.config import Stage
 from omni_batch.plan import Plan
 from omni_batch.prompts.openai import sampling_of
 from omni_batch.prompts.values import without_nulls
@@ -23,12 +24,11 @@ from omni_batch.store.ledger import INDEX
 
 Json = dict[str, Any]
 
-_TASKS = {"/v1/chat/completions": "generate", "/v1/completions": "generate", "/v1/embeddings": "embed"}
 _COLUMNS = (
     *("generation", "reasoning", "finish_reason", "logprobs", "prompt_logprobs", "embedding"),
     *("num_prompt_tokens", "num_output_tokens", "error", "error_stage", "filtered"),
 )
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 _ROWS_AT_ONCE = 256
 
 
@@ -75,7 +75,7 @@ def _line(plan: Plan, name: str, created: int, request: Json, samples: list[Json
 
     stage = plan.job.stages[-1]
     try:
-        if error := _error(stage.task, request["url"], samples):
+        if error := _error(stage, request["url"], samples):
             return line(error, None)
         asked = request["body"] if isinstance(request["body"], dict) else {}
         tag, kind, content = _content(request["url"], asked, samples)
@@ -88,14 +88,14 @@ def _line(plan: Plan, name: str, created: int, request: Json, samples: list[Json
         return line(_error_of(HTTPStatus.INTERNAL_SERVER_ERROR, message), None)
 
 
-def _error(task: str, url: str | None, samples: list[Json]) -> Json | None:
+def _error(stage: Stage, url: str | None, samples: list[Json]) -> Json | None:
     status, failed = HTTPStatus.BAD_REQUEST, next((each for each in samples if each["error"]), None)
     if failed:
         message = failed["error"]
         status = HTTPStatus.INTERNAL_SERVER_ERROR if failed["error_stage"] == "engine" else status
-    elif _TASKS.get(url or "") != task:
-        served = " and ".join(each for each in _TASKS if _TASKS[each] == task) or "no URL"
-        message = f"the url is {url}, and a job with `task: {task}` answers {served}."
+    elif url not in stage.kind.openai_urls:
+        served = " and ".join(stage.kind.openai_urls) or "no URL"
+        message = f"the url is {url}, and a job with `task: {stage.task}` answers {served}."
     elif all(each.get("filtered") for each in samples):
         message = "the job's function filtered this request out."
     else:

@@ -4,7 +4,6 @@ import errno
 import glob
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem, make_path_posix
 
 from omni_batch.errors import JobError, RunError
+from omni_batch.io.retry import attempts
 from omni_batch.secrets import storage_redactor
 
 T = TypeVar("T")
@@ -221,19 +221,21 @@ class Folder:
 
     def _attempt(self, what: str, action: Callable[[], T], may_be_missing: bool = True) -> T:
         # Storage that has never answered is more likely misconfigured than down.
-        delays = iter(RETRY_DELAYS_S if self._reached else RETRY_DELAYS_S[:1])
-        while True:
-            try:
-                result = action()
-            except Exception as error:  # botocore's and aiohttp's errors are not OSErrors
-                if may_be_missing and isinstance(error, FileNotFoundError | NotADirectoryError):
-                    raise FileNotFoundError(f"cannot {what} in {self}: no such file.") from None
-                if not (self._patient and self._may_pass(error)) or (delay := next(delays, None)) is None:
-                    raise RunError(self._explain(what, error)) from None
-                time.sleep(delay)
-            else:
-                self._reached = True
-                return result
+        delays = RETRY_DELAYS_S if self._reached else RETRY_DELAYS_S[:1]
+
+        def is_missing(error: Exception) -> bool:
+            return may_be_missing and isinstance(error, FileNotFoundError | NotADirectoryError)
+
+        try:
+            result = attempts(delays, lambda e: self._patient and not is_missing(e) and self._may_pass(e))(
+                action
+            )
+        except Exception as error:  # botocore's and aiohttp's errors are not OSErrors
+            if is_missing(error):
+                raise FileNotFoundError(f"cannot {what} in {self}: no such file.") from None
+            raise RunError(self._explain(what, error)) from None
+        self._reached = True
+        return result
 
     def _may_pass(self, error: Exception) -> bool:
         code = getattr(error, "errno", None)

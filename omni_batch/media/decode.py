@@ -13,8 +13,8 @@ from PIL import Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageErro
 from omni_batch.arrow.tensors import to_numpy
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError
-from omni_batch.media.web import printable
 from omni_batch.records import Media, Tensor
+from omni_batch.secrets import printable
 
 _MAX_CHANNELS = 32
 _TIFF_SUBFILE_TYPE = 254  # its lowest bit marks a smaller copy of another page

@@ -4,7 +4,6 @@ import errno
 import os
 import posixpath
 import stat
-import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,11 +15,12 @@ import fsspec
 
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError, RunError
+from omni_batch.io.retry import attempts
 from omni_batch.media import web
 from omni_batch.media.identity import UuidLedger, with_content
 from omni_batch.media.reservation import reserve
-from omni_batch.media.web import printable
 from omni_batch.records import Media
+from omni_batch.secrets import printable
 
 # Stores whose URLs name no host. Any other scheme would be a way round the address check.
 _STORES = ("s3", "gs", "gcs", "hf")
@@ -135,27 +135,22 @@ class Fetcher:
         return content
 
     def _read_object(self, store: fsspec.AbstractFileSystem, path: str, url: str, is_own: bool) -> bytes:
-        for delay in (*web.RETRY_DELAYS_S, None):
-            # Asked before the last attempt too, so that the end of an outage is not taken for a bad file.
-            was_up = delay is None and is_own and self._is_up(store, path)
-            try:
-                content = self._download(store, path)
-            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-                raise RowError("read", f"cannot read {printable(url)}: no such file.") from None
-            except Exception as error:  # each store has exceptions of its own
-                if isinstance(error, UnicodeError) or any(code in str(error.__cause__) for code in _BAD_KEY):
-                    raise RowError("read", f"cannot read {printable(url)}: empty, or a bad name.") from None
-                message = (
-                    f"cannot read {printable(url)}: {type(error).__name__}."  # its text may hold a token
-                )
-            else:
-                self._last_read = path if is_own else self._last_read
-                self._check_size(len(content), url)
-                return content
-            if delay is not None:
-                time.sleep(delay)
-        is_outage = is_own and not (was_up and self._is_up(store, path))
-        raise RunError(message) if is_outage else RowError("read", message)
+        was_up = False
+        try:
+            for attempt in attempts(web.RETRY_DELAYS_S, lambda error: _fault_of_name(error) is None):
+                # Asked before the last attempt too, so that the end of an outage is not taken for a bad file.
+                is_last = attempt.retry_state.attempt_number > len(web.RETRY_DELAYS_S)
+                was_up = is_last and is_own and self._is_up(store, path)
+                with attempt:
+                    content = self._download(store, path)
+        except Exception as error:  # each store has exceptions of its own, whose text may hold a token
+            fault = _fault_of_name(error)
+            message = f"cannot read {printable(url)}: {fault or type(error).__name__}."
+            is_outage = is_own and not fault and not (was_up and self._is_up(store, path))
+            raise (RunError(message) if is_outage else RowError("read", message)) from None
+        self._last_read = path if is_own else self._last_read
+        self._check_size(len(content), url)
+        return content
 
     def _is_up(self, store: fsspec.AbstractFileSystem, refused: str) -> bool:
         """Whether the root's storage gives out any other file."""
@@ -185,6 +180,13 @@ class Fetcher:
         if size > self._max_bytes:
             limit = f"limits.max_media_bytes ({self._max_bytes})"
             raise RowError("read", f"{printable(location)} is larger than {limit}.")
+
+
+def _fault_of_name(error: Exception) -> str | None:
+    if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+        return "no such file"
+    is_bad = isinstance(error, UnicodeError) or any(code in str(error.__cause__) for code in _BAD_KEY)
+    return "empty, or a bad name" if is_bad else None
 
 
 def _reads_any(read: Callable[[str], object], names: Iterable[str]) -> bool:

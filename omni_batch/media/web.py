@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import re
 import socket
 import threading
 import time
@@ -17,12 +16,15 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from omni_batch.config.schema import Limits
 from omni_batch.errors import JobError, RowError
+from omni_batch.io.retry import attempts
 from omni_batch.media.reservation import reserve
+from omni_batch.secrets import printable
 
 RETRY_DELAYS_S = (0.5, 2.0)
 _MAX_REDIRECTS = 10
 _POOL_SIZES: dict[str, Any] = {"num_pools": 64, "maxsize": 64}
 _BUSY = (408, 425, 429, 500, 502, 503, 504)
+_BROKEN = (OSError, urllib3.exceptions.HTTPError)
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
@@ -47,19 +49,6 @@ def is_public(address: str) -> bool:
         if ip.is_site_local:
             return False
     return ip.is_global and not ip.is_multicast and not ip.is_reserved
-
-
-def printable(location: str) -> str:
-    """A path, or a URL without its credentials, query and fragment."""
-    scheme, separator, rest = location.partition("://")
-    if separator:
-        authority, slash, path = re.split(r"[?#]", rest)[0].partition("/")
-        host = authority.rpartition("@")[2]
-        # With a / ? or # in the password, what looks like the host is the start of the credentials.
-        is_host = re.fullmatch(r"(\[.*\]|[^:]*)(:\d*)?", host)
-        location = f"{scheme}://{host}{slash}{path}" if is_host else f"{scheme}://..."
-    location = location.encode(errors="backslashreplace").decode()
-    return location if len(location) <= 300 else f"{location[:300]}..."
 
 
 class _Timed(HTTPConnection):
@@ -137,20 +126,19 @@ class Downloader:
 
     def get(self, url: str, headers: dict[str, str] | None = None) -> bytes:
         """`headers` do not follow a redirect to another server."""
-        for delay in (*RETRY_DELAYS_S, None):
-            try:
-                return self._attempt(url, headers or {})
-            except _Refused as refusal:
-                kind = Denied if str(refusal) in ("HTTP 401", "HTTP 403") else RowError
-                raise kind("read", f"cannot fetch {printable(url)}: {refusal}.") from None
-            except ValueError:
-                raise RowError("read", f"cannot fetch {printable(url)}: not a valid URL.") from None
-            except (OSError, urllib3.exceptions.HTTPError) as error:
-                cause = _cause(error)
-            if delay is not None:
-                time.sleep(delay)
-        attempts = len(RETRY_DELAYS_S) + 1
-        raise Unreachable("read", f"cannot fetch {printable(url)} in {attempts} attempts: {cause}.")
+        retrying = attempts(
+            RETRY_DELAYS_S, lambda e: isinstance(e, _BROKEN) and not isinstance(e, ValueError)
+        )
+        try:
+            return retrying(self._attempt, url, headers or {})
+        except _Refused as refusal:
+            kind = Denied if str(refusal) in ("HTTP 401", "HTTP 403") else RowError
+            raise kind("read", f"cannot fetch {printable(url)}: {refusal}.") from None
+        except ValueError:
+            raise RowError("read", f"cannot fetch {printable(url)}: not a valid URL.") from None
+        except _BROKEN as error:
+            tries = f"{len(RETRY_DELAYS_S) + 1} attempts"
+            raise Unreachable("read", f"cannot fetch {printable(url)} in {tries}: {_cause(error)}.") from None
 
     def _attempt(self, url: str, headers: dict[str, str]) -> bytes:
         origin = urlsplit(url)[:2]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from vllm import SamplingParams
 
+from omni_batch.arrow.encoding import encode_tensor
 from omni_batch.records import Tensor
 
 _TENSOR = "__tensor__"
@@ -31,12 +32,8 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
 
 def pack(value: Any) -> Any:
     """Nested dicts, lists, scalars and tensors, as values that msgpack carries unchanged."""
-    if isinstance(value, np.ndarray):
-        value = torch.tensor(value)
-    if isinstance(value, torch.Tensor):
-        value = Tensor(
-            raw_bytes(value).tobytes(), tuple(value.shape), str(value.dtype).removeprefix("torch.")
-        )
+    if isinstance(value, np.ndarray | torch.Tensor):
+        value = Tensor(**encode_tensor(value))
     if isinstance(value, Tensor):
         return {_TENSOR: value.data, "shape": list(value.shape), "dtype": value.dtype}
     if isinstance(value, Mapping):

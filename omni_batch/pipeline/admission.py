@@ -4,14 +4,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from omni_batch.backend.messages import Widths
+from omni_batch.columns.table import Answer, Tokens, Widths, column_bytes
 from omni_batch.config import Job, Stage
+from omni_batch.config.engine import context_length, whole_number
 from omni_batch.io.budget import Budget
 from omni_batch.pipeline.order import Request
 from omni_batch.pipeline.results import MAX_SAMPLES, Finished
-from omni_batch.plan.sizing import USUAL_TOKENS, Tokens, column_bytes, whole_number
+from omni_batch.plan.sizing import USUAL_TOKENS
 from omni_batch.records import Prompt
 
 # Results come as Python objects. In those, a logprob or a token id takes this many times its size in Arrow.
@@ -79,7 +81,7 @@ class Admission:
         """Measure them, and count what they take beyond what was expected."""
         excess = total = answered = 0
         for request, result in finished:
-            request.result_bytes = size = sum(map(_python_bytes, result.samples))
+            request.result_bytes = size = sum(map(_answer_bytes, result.samples))
             excess += max(size - self._admitted[id(request.carried)].result_bytes, 0)
             total, answered = total + size, answered + bool(size)
         self._account.charge(excess)
@@ -113,13 +115,18 @@ class Admission:
 
     def _estimate(self, widths: Widths, text_bits: int, output_bits: int, media: int) -> int:
         stage = self._stage
-        context = whole_number(stage.engine.get("max_model_len"), _LONGEST_CONTEXT)
+        context = context_length(stage.engine, _LONGEST_CONTEXT)
         prompt = min(2**text_bits + media * USUAL_TOKENS, context)
         tokens = Tokens(prompt, min(2**output_bits, context), media, media * USUAL_TOKENS)
         return _DICT_BYTES + sum(
             size * (_AS_OBJECTS if name.endswith(("logprobs", "token_ids")) else 1)
             for name, size in column_bytes(self._job, stage, widths, tokens).items()
         )
+
+
+def _answer_bytes(answer: Answer) -> int:
+    values = msgspec.structs.astuple(answer)
+    return _DICT_BYTES + sum([_python_bytes(value) for value in values if value is not None])
 
 
 def _python_bytes(value: Any) -> int:

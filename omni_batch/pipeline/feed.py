@@ -10,7 +10,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from omni_batch.backend.messages import Widths
+from omni_batch.columns.table import Widths
 from omni_batch.errors import RowError
 from omni_batch.io.budget import Budget
 from omni_batch.media.fetch import Fetcher
@@ -22,7 +22,7 @@ from omni_batch.records import Media, Prompt
 
 # Batches being fetched or ready. At 100 ms a URL, that is about 500 a second.
 DEPTH = 48
-# Every part in view gets a journal file at each commit.
+# Every part in the lookahead gets a journal file at each commit.
 PARTS_IN_VIEW = 64
 # The share of a block that is still to go out when the next is full, which gives time to sort that one.
 OVERLAP = 0.1

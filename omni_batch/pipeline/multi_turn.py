@@ -1,14 +1,17 @@
 """`prompt.regenerate: all`: a conversation's answers, one request after another."""
 
+from collections import deque
 from dataclasses import replace
-from typing import Any
 
-from omni_batch.backend.messages import Work
+import msgspec
+
+from omni_batch.backend.messages import Result, Work
+from omni_batch.columns.table import Answer
 from omni_batch.config import Stage
 from omni_batch.errors import RowError
 from omni_batch.pipeline.order import Request, sampling_option
 from omni_batch.pipeline.results import Finished
-from omni_batch.records import Prompt, Result
+from omni_batch.records import Prompt
 
 
 class Turns:
@@ -16,7 +19,8 @@ class Turns:
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._in_sequence = stage, stage.prompt.regenerate == "all"
-        self._answered: dict[int, list[dict[str, Any]]] = {}  # by request id
+        self._answered: dict[int, list[Answer]] = {}  # by request id
+        self.waiting: deque[list[Request]] = deque()  # batches of next turns, to be sent before new rows
 
     def work(self, request: Request, identity: str) -> Work:
         if not self._in_sequence:
@@ -26,10 +30,10 @@ class Turns:
             request.id, next_request(request.valid_prompt), f"{identity}:{turn}" if turn else identity
         )
 
-    def advance(self, answered: Finished) -> tuple[Finished, list[Request]]:
-        """The rows that are whole or have failed, and those that go on to their next turn."""
+    def advance(self, answered: Finished) -> Finished:
+        """The rows that are whole or have failed. The others go on to their next turn."""
         if not self._in_sequence:
-            return answered, []
+            return answered
         finished, going_on = [], []
         for request, result in answered:
             samples = [*self._answered.pop(request.id, ()), *result.samples]
@@ -41,12 +45,14 @@ class Turns:
             elif (place := _first_open(request.valid_prompt)) is None:
                 finished.append((request, Result(request.id, [_merged(samples)])))
             else:
-                prompt = _filled(request.valid_prompt, place, samples[-1]["generation"])
+                prompt = _filled(request.valid_prompt, place, samples[-1].generation or "")
                 going_on.append(
                     Request(prompt, request.positions, request.digest, request.num_bytes, request.carried)
                 )
                 self._answered[going_on[-1].id] = samples
-        return finished, going_on
+        if going_on:
+            self.waiting.append(going_on)
+        return finished
 
 
 def next_request(prompt: Prompt) -> Prompt:
@@ -68,12 +74,13 @@ def _filled(prompt: Prompt, place: int, answer: str) -> Prompt:
     return replace(prompt, messages=messages)
 
 
-def _merged(turns: list[dict[str, Any]]) -> dict[str, Any]:
-    """The last turn's columns, with the counts and mishaps of them all."""
-    reasons = (turn["finish_reason"] for turn in turns)
-    return turns[-1] | {
-        "answers": [turn["generation"] for turn in turns],
-        "finish_reason": next((reason for reason in reasons if reason != "stop"), "stop"),
-        "truncated": any(turn.get("truncated") for turn in turns),
-        **{key: sum(turn[key] for turn in turns) for key in ("num_prompt_tokens", "num_output_tokens")},
-    }
+def _merged(turns: list[Answer]) -> Answer:
+    """The last turn's answer, with the counts and flags of them all."""
+    return msgspec.structs.replace(
+        turns[-1],
+        answers=[turn.generation for turn in turns],
+        finish_reason=next((turn.finish_reason for turn in turns if turn.finish_reason != "stop"), "stop"),
+        truncated=any(turn.truncated for turn in turns),
+        num_prompt_tokens=sum(turn.num_prompt_tokens or 0 for turn in turns),
+        num_output_tokens=sum(turn.num_output_tokens or 0 for turn in turns),
+    )

@@ -73,7 +73,7 @@ def sampling_option(stage: Stage, prompt: Prompt | RowError, key: str, default: 
 
 def is_deterministic(stage: Stage, prompt: Prompt) -> bool:
     temperature = sampling_option(stage, prompt, "temperature", 0 if stage.prompt.transcribes else None)
-    return stage.task != "generate" or temperature == 0
+    return not stage.kind.generates or temperature == 0
 
 
 def held_bytes(requests: list[Request], carried: pa.Table) -> int:
@@ -105,7 +105,7 @@ class _Section(NamedTuple):
 
 
 class Block:
-    """The rows that are in view together, still undecoded."""
+    """One lookahead of rows, still undecoded."""
 
     def __init__(self, stage: Stage, salt: bytes) -> None:
         self._stage, self._salt = stage, salt

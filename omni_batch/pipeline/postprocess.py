@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from omni_batch.arrow.python import to_arrow, to_python
-from omni_batch.backend.messages import Widths
 from omni_batch.columns.schema import function_fields, stage_fields
+from omni_batch.columns.table import Widths
 from omni_batch.config import Job
 from omni_batch.errors import RowError
 from omni_batch.functions import RowFunction

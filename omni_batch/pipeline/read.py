@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from omni_batch.backend.messages import Widths
 from omni_batch.columns.schema import identity_fields, input_names, kept_names, stage_fields
+from omni_batch.columns.table import Widths
 from omni_batch.config import Job
 from omni_batch.errors import RowError
 from omni_batch.pipeline.postprocess import CONVERSATION

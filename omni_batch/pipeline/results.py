@@ -1,18 +1,19 @@
 """Finished requests as output rows: one for each sample of each row that waited for them."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from omni_batch.backend.messages import Widths
-from omni_batch.columns.schema import identity_fields, output_schema, result_columns, stage_fields
+from omni_batch.backend.messages import Result
+from omni_batch.columns.arrays import result_columns
+from omni_batch.columns.schema import identity_fields, output_schema, stage_fields
+from omni_batch.columns.table import Answer, Widths
 from omni_batch.config import Job, Stage
 from omni_batch.pipeline.order import Request, sampling_option, table_bytes
 from omni_batch.pipeline.postprocess import Arrays, with_derived
 from omni_batch.plan import Plan
-from omni_batch.records import Filtered, Result
+from omni_batch.records import Filtered
 from omni_batch.secrets import redactor
 from omni_batch.store.ledger import INDEX
 from omni_batch.store.tables import spans_within
@@ -101,17 +102,17 @@ def output_table(
     return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
 
 
-def _samples(
-    stage: Stage, request: Request, result: Result, redact: Callable[[str], str]
-) -> list[dict[str, Any]]:
+def _samples(stage: Stage, request: Request, result: Result, redact: Callable[[str], str]) -> list[Answer]:
     samples = result.samples
     if result.error:
         count = sampling_option(stage, request.prompt, "n")
         # An error can quote its row, and JSON text can hold half of a surrogate pair.
         message = redact(result.error.message).encode(errors="backslashreplace").decode()
-        failure = {"error": message, "error_stage": result.error.stage}
-        outcome: dict[str, Any] = {"filtered": True} if isinstance(result.error, Filtered) else failure
+        is_filtered = isinstance(result.error, Filtered)
+        outcome = (
+            Answer(filtered=True) if is_filtered else Answer(error=message, error_stage=result.error.stage)
+        )
         samples = [outcome] * (count if isinstance(count, int) and 0 < count <= MAX_SAMPLES else 1)
     for sample in samples:
-        sample["request_hash"] = request.digest or None
+        sample.request_hash = request.digest or None
     return samples

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ from blake3 import blake3
 from pydantic_core import to_jsonable_python
 
 from omni_batch.config import Job, Stage
+from omni_batch.config.engine import deciding_answers
 from omni_batch.errors import JobError
 from omni_batch.functions import describe
 from omni_batch.plan.models import model_identity
@@ -20,21 +20,6 @@ from omni_batch.text import visible
 if TYPE_CHECKING:
     from omni_batch.sources import Source
 
-# Engine arguments that change where and how fast answers come, and the answers only by rounding. Any other,
-# including one from a later vLLM, is taken to change them.
-SPEED_ONLY = """
-    *_parallel_size data_parallel_* enable_expert_parallel distributed_* cpu_distributed_timeout_seconds
-    master_addr master_port nnodes node_rank device_ids numa_* disable_custom_all_reduce
-    max_parallel_loading_workers download_dir hf_token trust_remote_code safetensors_* use_tqdm_on_load
-    gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override block_size cpu_offload_* offload_*
-    kv_offloading_* max_num_* long_prefill_token_threshold* enable_chunked_prefill disable_chunked_mm_input
-    enable_prefix_caching prefix_caching_hash_algo async_scheduling scheduling_policy stream_interval
-    enforce_eager compilation_config *cudagraph_capture_size* optimization_level performance_mode
-    attention_backend mm_encoder_attn_backend mm_encoder_tp_mode disable_cascade_attn moe_backend
-    mm_processor_cache_* mm_shm_cache_max_object_size_mb skip_mm_profiling renderer_num_workers
-    max_loras max_cpu_loras max_lora_rank fully_sharded_loras max_logprobs served_model_name
-    disable_log_stats log_* logging_config profiler_config otlp_traces_endpoint shutdown_timeout
-""".split()  # noqa: SIM905
 
 # The first plans of format 1 do not record these.
 _NOT_IN_EVERY_PLAN = (".function.dependencies",)
@@ -55,11 +40,7 @@ def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
             "adapters": {label: model_identity(place) for label, place in model.adapters.items()},
             "adapter": model.adapter,
         },
-        "engine": {
-            key: value
-            for key, value in stage.engine.items()
-            if not any(fnmatchcase(key, pattern) for pattern in SPEED_ONLY)
-        },
+        "engine": deciding_answers(stage.engine),
         "sampling": stage.sampling,
         "embeddings": stage.embeddings,
         "prompt": stage.prompt.model_dump(

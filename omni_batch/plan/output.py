@@ -13,13 +13,13 @@ _ASKS = {"logprobs": r'"logprobs":\s*(true|\d)', "prompt_logprobs": r'"prompt_lo
 
 
 def settle_output(job: Job, source: Source) -> Job:
-    """The job with `output.keep` and `output.include` spelt out, where the rows call for that."""
+    """The job with `output.keep` and `output.include` made explicit, where the rows call for that."""
     settled = {}
     if job.output.keep is None:
         kept = kept_columns(job, source.schema)
         if embedded := _embedded_columns(job, source, kept):
             settled["keep"] = [name for name in kept if name not in embedded]
-    if source.format == "openai_batch" and job.stages[-1].task == "generate":
+    if source.format == "openai_batch" and job.stages[-1].kind.generates:
         settled["include"] = list(dict.fromkeys([*job.output.include, *_asked_for(source)]))
     return job.model_copy(update={"output": job.output.model_copy(update=settled)})
 

@@ -1,4 +1,4 @@
-"""Media and tensors that only a column's values give away: data URLs, base64, and arrays spelt in JSON."""
+"""Media and tensors that only a column's values give away: data URLs, base64, and arrays in JSON."""
 
 import json
 import re
@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from omni_batch.arrow.types import nested_types
 from omni_batch.config.prompt import PromptConfig
 from omni_batch.media.cells import is_bare_base64
-from omni_batch.prompts.values import nested_types
 
 _DATA_URL = re.compile(r"data:[^,\s]{0,200};base64,")
 _MARKS = (";base64,", "__tensor__", "input_audio")  # JSON text with none of these is not worth parsing

@@ -3,9 +3,9 @@
 import pyarrow as pa
 
 from omni_batch.arrow import tensors
+from omni_batch.arrow.types import nested_types
 from omni_batch.config.prompt import PromptConfig
 from omni_batch.prompts.requests import ARRAY_KEYS
-from omni_batch.prompts.values import nested_types
 
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 _MAX_SMALL_VECTOR = 16  # boxes and points are lists of vectors too

@@ -1,4 +1,4 @@
-"""The settings of an OpenAI request body, in vLLM's spelling."""
+"""The settings of an OpenAI request body, under vLLM's names."""
 
 import json
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from omni_batch.errors import RowError
 from omni_batch.prompts.values import expect
 
-# Spelt alike in a body, with vLLM's extensions to it, and in sampling or pooling parameters.
+# Named alike in a body, with vLLM's extensions to it, and in sampling or pooling parameters.
 _SAME = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "min_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "prompt_logprobs"),

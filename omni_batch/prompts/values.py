@@ -2,12 +2,13 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 
 from omni_batch.arrow import tensors
+from omni_batch.arrow.types import nested_types
 from omni_batch.errors import RowError
 
 Reader = Callable[[pa.Scalar], Any]
@@ -34,15 +35,6 @@ def expect(value: Any, kind: type, what: str) -> Any:
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
-
-
-def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
-    """The type and every type inside it."""
-    yield kind
-    if isinstance(kind, pa.BaseExtensionType):
-        yield from nested_types(kind.storage_type)
-    for index in range(kind.num_fields):
-        yield from nested_types(kind.field(index).type)
 
 
 def reader(kind: pa.DataType, arrays: bool | frozenset[str] = False) -> Reader:

@@ -10,8 +10,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pyarrow as pa
 
-from omni_batch.backend.messages import Widths
+from omni_batch.arrow.types import table_without_views
 from omni_batch.columns.schema import stage_fields
+from omni_batch.columns.table import Widths
 from omni_batch.errors import RowError
 from omni_batch.io.budget import Budget
 from omni_batch.io.folder import Folder
@@ -25,7 +26,6 @@ from omni_batch.records import Media, Prompt
 from omni_batch.reuse.index import NO_KEY, Index, as_hashes, as_keys
 from omni_batch.reuse.sample_assignment import NO_COPY, Claims
 from omni_batch.store.ledger import INDEX
-from omni_batch.store.tables import without_views
 
 _PARTS_IN_A_RUN = 64
 _NOT_COPIED = ("filtered", "request_hash")
@@ -91,7 +91,7 @@ class Copier:
                 if wanted.any():
                     entries = self.index.entries(keys[wanted], copies[wanted])
                     entries["key"] = own_keys[wanted]
-                    yield without_views(carried).filter(wanted), entries
+                    yield table_without_views(carried).filter(wanted), entries
 
     def _write(
         self, tables: list[pa.Table], entries: list[np.ndarray], write: Callable[[pa.Table], None]

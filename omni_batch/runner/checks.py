@@ -1,8 +1,9 @@
 """What can be found wrong with a job from its source's columns alone."""
 
-from omni_batch.backend.messages import Widths
 from omni_batch.columns.schema import output_schema, stage_fields
+from omni_batch.columns.table import OPTIONAL, Widths
 from omni_batch.config import Job
+from omni_batch.errors import JobError, suggest
 from omni_batch.pipeline.postprocess import output_function
 from omni_batch.pipeline.read import prompt_builder
 from omni_batch.reuse import check_reuse
@@ -12,6 +13,11 @@ from omni_batch.sources import Source
 def check_columns(job: Job, source: Source) -> None:
     """Raise JobError if a prompt names a missing column, two output columns would share a name, or a
     function or a folder to reuse is not what it should be."""
+    for name in job.output.include:
+        if name not in OPTIONAL:
+            raise JobError(
+                f"output.include: expected {', '.join(OPTIONAL)}; found {name!r}.{suggest(name, OPTIONAL)}"
+            )
     check_reuse(job)
     added = [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
     # An empty JSON file or list has no columns to check the prompts against.

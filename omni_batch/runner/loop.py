@@ -1,39 +1,40 @@
-"""The main loop: send requests to the worker, take its results, commit them, and replace it if it is lost."""
+"""The main loop: send requests to the backend, commit its results, and replace it if it is lost."""
 
 import time
 from collections.abc import Callable
 from functools import partial
 
-from omni_batch.backend.messages import Widths
+from omni_batch.backend.messages import Result
+from omni_batch.backend.protocol import Backend, BackendLost
+from omni_batch.columns.table import Widths
 from omni_batch.errors import RunError
 from omni_batch.pipeline.feed import Feed
 from omni_batch.pipeline.multi_turn import Turns
 from omni_batch.pipeline.order import Request, rebatched
 from omni_batch.pipeline.results import Finished
-from omni_batch.records import Prompt, Result
+from omni_batch.records import Prompt
 from omni_batch.runner.progress import Meter
 from omni_batch.runner.recovery import Recovery
-from omni_batch.worker.process import Worker, WorkerLost
 
 POLL_S = 0.02
 COMMIT_INTERVAL_S = 0.5
-# Rows that fail before the worker never fill its window, so this holds them back instead.
+# Rows that fail before the backend never fill its window, so this holds them back instead.
 MAX_UNCOMMITTED = 10_000
 
 
 class Loop:
     def __init__(
         self,
-        start_worker: Callable[[], Worker],
+        start_backend: Callable[[], Backend],
         identities: Callable[[list[Request]], list[str]],
         commit: Callable[[Widths, Finished], None],
         turns: Turns,
         recovery: Recovery,
         meter: Meter,
     ) -> None:
-        self._start_worker, self._identities, self._commit = start_worker, identities, commit
+        self._start_backend, self._identities, self._commit = start_backend, identities, commit
         self._turns, self._recovery, self._meter = turns, recovery, meter
-        self._worker = start_worker()
+        self._backend = start_backend()
         self._in_flight: dict[int, Request] = {}
         self._finished: Finished = []
         self._feed: Feed
@@ -41,7 +42,13 @@ class Loop:
     def run(self, feed: Feed, run_functions: Callable[[], bool]) -> None:
         """`run_functions` takes a step of the user's prompt function, and says whether it had one."""
         self._feed, recovery, committed = feed, self._recovery, time.monotonic()
-        while not feed.exhausted or self._in_flight or recovery.has_work or not self._worker.widths:
+        while (
+            not feed.exhausted
+            or self._in_flight
+            or recovery.has_work
+            or self._turns.waiting
+            or not self._backend.widths
+        ):
             self._dispatch()
             # Committing frees the memory that waiting requests need.
             if feed.admission.is_full or time.monotonic() - committed > COMMIT_INTERVAL_S:
@@ -49,26 +56,32 @@ class Loop:
                 committed = time.monotonic()
             try:
                 self._collect(0 if run_functions() else POLL_S)
-            except WorkerLost as lost:
+            except BackendLost as lost:
                 self._recover(lost)
-            self._meter.show(self._worker.loaded)
+            self._meter.show(self._backend.loaded)
         if cause := recovery.undecided_cause:
             raise RunError(f"{cause}, and no row has succeeded since.")
 
     def commit(self) -> None:
-        """The output's schema is not known until the worker has seen the model's configuration."""
-        if self._finished and self._worker.widths:
+        """The output's schema is not known until the backend has seen the model's configuration."""
+        if self._finished and self._backend.widths:
             finished, self._finished = self._finished, []
-            self._commit(self._worker.widths, finished)
+            self._commit(self._backend.widths, finished)
             self._feed.admission.release(finished)
 
     def _dispatch(self) -> None:
-        while self._worker.widths and self._worker.has_room and len(self._finished) < MAX_UNCOMMITTED:
-            fresh = partial(self._feed.get, self._worker.widths, not (self._in_flight or self._finished))
+        while self._backend.widths and self._backend.has_room and len(self._finished) < MAX_UNCOMMITTED:
+            fresh = partial(self._fresh, self._backend.widths)
             if not (batch := self._recovery.next_batch(fresh, is_idle=not self._in_flight)):
                 return
             for part in rebatched(batch):
                 self._submit(part)
+
+    def _fresh(self, widths: Widths) -> list[Request] | None:
+        """Requests that have not been sent before."""
+        if self._turns.waiting:
+            return self._turns.waiting.popleft()
+        return self._feed.get(widths, not (self._in_flight or self._finished))
 
     def _submit(self, batch: list[Request]) -> None:
         works = []
@@ -79,14 +92,13 @@ class Loop:
             else:
                 self._finish([(request, Result(request.id, error=request.prompt))])
         if works:
-            self._worker.submit(works)
+            self._backend.submit(works)
 
     def _collect(self, timeout_s: float) -> None:
-        for report in self._worker.poll(timeout_s, expecting=bool(self._in_flight)):
-            self._meter.note_wait(report.waited_s, "render" if self._worker.is_rendering else "read")
+        for report in self._backend.poll(timeout_s, expecting=bool(self._in_flight)):
+            self._meter.note_wait(report.waited_s, "render" if self._backend.is_rendering else "read")
             answered = [(self._in_flight.pop(result.request_id), result) for result in report.results]
-            finished, next_turns = self._turns.advance(answered)
-            self._recovery.again += [next_turns] if next_turns else []
+            finished = self._turns.advance(answered)
             self._finish([(request, result) for request, result in finished if request.positions])
             if good := next((request for request, result in answered if result.error is None), None):
                 self._finish(self._recovery.note_success(good))
@@ -97,15 +109,15 @@ class Loop:
         for request, result in finished:
             self._meter.count(result, len(request.positions))
 
-    def _recover(self, lost: WorkerLost) -> None:
-        self._worker.close()
+    def _recover(self, lost: BackendLost) -> None:
+        self._backend.close()
         self.commit()
         in_flight, self._in_flight = list(self._in_flight.values()), {}
-        if lost.rendering is None:
-            suspects = in_flight if self._worker.loaded else []
+        if lost.suspects is None:
+            suspects = in_flight if self._backend.loaded else []
         else:
-            ids = {work.request_id for work in lost.rendering}
+            ids = {work.request_id for work in lost.suspects}
             suspects = [request for request in in_flight if request.id in ids]
-        self._recovery.note_loss(str(lost), in_flight, suspects, self._worker.loaded)
+        self._recovery.note_loss(str(lost), in_flight, suspects, self._backend.loaded)
         self._meter.note_restart(str(lost))
-        self._worker = self._start_worker()
+        self._backend = self._start_backend()

@@ -8,7 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from omni_batch.records import Filtered, Result
+from omni_batch.backend.messages import Result
+from omni_batch.records import Filtered
 from omni_batch.text import visible
 
 PLAIN_LINE_INTERVAL_S = 30
@@ -64,7 +65,7 @@ class Meter:
         self._counts["rows_computed"] += 1
         self._counts["rows_deduplicated"] += rows - 1
         for sample in result.samples:
-            self._counts["tokens"] += sample["num_prompt_tokens"] + sample["num_output_tokens"]
+            self._counts["tokens"] += (sample.num_prompt_tokens or 0) + (sample.num_output_tokens or 0)
 
     def count_reused(self, rows: int) -> None:
         """Copied rows are done, and have no part in the engine's rates."""

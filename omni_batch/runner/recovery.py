@@ -3,10 +3,11 @@
 from collections import Counter, deque
 from collections.abc import Callable
 
+from omni_batch.backend.messages import Result
 from omni_batch.config import Stage
 from omni_batch.errors import RowError, RunError
 from omni_batch.pipeline.order import Request
-from omni_batch.records import Media, Prompt, Result, Tensor
+from omni_batch.records import Media, Prompt, Tensor
 
 # Each further loss narrows the suspects by this factor. A restart costs far more than a few small batches.
 NARROWING = 8
@@ -84,6 +85,6 @@ def harmless_prompt(stage: Stage) -> Prompt:
     """For a resumed job, where rows have succeeded but none may be left to show that the engine works."""
     if stage.prompt.transcribes:
         return Prompt(media=(Media("audio", Tensor(bytes(6400), (1600,), "float32"), digest="silence"),))
-    if stage.task == "generate":
+    if stage.kind.generates:
         return Prompt(text="Hello", sampling={"max_tokens": 1, "min_tokens": 0})
-    return Prompt(text="Hello", text_pair="Hello" if stage.task == "score" else None)
+    return Prompt(text="Hello", text_pair="Hello" if stage.kind.takes_pair else None)

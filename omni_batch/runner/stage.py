@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from omni_batch.backend.messages import Widths
+from omni_batch.columns.table import Widths
 from omni_batch.functions.main_thread import serving
 from omni_batch.io.budget import Budget
 from omni_batch.pipeline.feed import Feed

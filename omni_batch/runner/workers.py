@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from omni_batch.backend.messages import EngineSpec, Launch, StageSettings
-from omni_batch.columns.schema import included
+from omni_batch.columns.table import included
 from omni_batch.config import Job
 from omni_batch.hardware import granted_memory_bytes
 from omni_batch.io.budget import window_bytes

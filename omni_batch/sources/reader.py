@@ -1,12 +1,13 @@
 """What every format provides: a scan when the job is planned, then rows on demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import pyarrow as pa
 
+from omni_batch.arrow.types import without_views
 from omni_batch.sources.skipped import Skipped
 from omni_batch.sources.storage import StoredFile
 
@@ -103,26 +104,6 @@ def slices(table: pa.Table) -> Iterator[pa.Table]:
     for start in range(0, table.num_rows, BATCH_ROWS):
         piece = table.slice(start, min(BATCH_ROWS, table.num_rows - start))
         yield from _halves(piece if plain == table.schema else piece.cast(plain))
-
-
-def without_views(field: pa.Field) -> pa.Field:
-    """Polars writes view types, of which a slice can be neither measured nor copied apart from the whole."""
-    if pa.types.is_string_view(field.type):
-        return field.with_type(pa.large_string())
-    if pa.types.is_binary_view(field.type):
-        return field.with_type(pa.large_binary())
-    return with_children(field, without_views)
-
-
-def with_children(field: pa.Field, change: Callable[[pa.Field], pa.Field]) -> pa.Field:
-    """The field with `change` applied to its struct's fields or its list's items."""
-    kind = field.type
-    if pa.types.is_struct(kind):
-        return field.with_type(pa.struct(map(change, kind)))
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        make = pa.list_ if pa.types.is_list(kind) else pa.large_list
-        return field.with_type(make(change(kind.value_field)))
-    return field
 
 
 def _halves(table: pa.Table) -> Iterator[pa.Table]:

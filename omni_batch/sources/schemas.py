@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from omni_batch.arrow.types import with_children, without_views
 from omni_batch.errors import JobError
-from omni_batch.sources.reader import with_children, without_views
 from omni_batch.sources.values import merge_types
 
 FEATURES_KEY = b"huggingface"

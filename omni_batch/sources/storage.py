@@ -9,7 +9,6 @@ import lzma
 import os
 import posixpath
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from omni_batch.errors import JobError, RunError
+from omni_batch.io.retry import attempts
 from omni_batch.secrets import bare_urls
 
 T = TypeVar("T")
@@ -37,39 +37,31 @@ CODECS = {
 }
 # What file systems call the thing that changes with the content, the most telling first.
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Digest", "mtime", "LastModified", "last_modified", "created")
+_FINAL = (JobError, FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def retrying(action: Callable[[], T], what: str) -> T:
     """Do something with storage. Answers that waiting will not change pass through."""
-    delays = iter(RETRY_DELAYS_S)
-    while True:
-        try:
-            return action()
-        except JobError:
-            raise
-        except Exception as error:  # each file system has exceptions of its own
-            cause = _cause(error)
-            if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403):  # from the hub
-                raise PermissionError(str(cause)) from None
-            if isinstance(
-                cause, FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError
-            ):
-                raise cause from None
-            if (delay := next(delays, None)) is None:
-                raise RunError(bare_urls(f"cannot read {what}: {type(cause).__name__}: {cause}")) from None
-            time.sleep(delay)
+    try:
+        return attempts(RETRY_DELAYS_S, lambda error: not isinstance(_cause(error), _FINAL))(action)
+    except Exception as error:  # each file system has exceptions of its own
+        if isinstance(cause := _cause(error), _FINAL):
+            raise cause from None
+        raise RunError(bare_urls(f"cannot read {what}: {type(cause).__name__}: {cause}")) from None
 
 
 def _cause(error: BaseException) -> BaseException:
-    """fsspec reports every failure of a web server as a missing file; this is what happened."""
+    """What really happened. fsspec reports every failure of a web server as a missing file."""
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):  # from the hub
+        return PermissionError(str(error))
     missing_url = isinstance(error, FileNotFoundError) and str(error).startswith(("http://", "https://"))
     if not missing_url or error.__cause__ is None:
         return error
     status = getattr(error.__cause__, "status", None)
     if status in (401, 403):
         return PermissionError(str(error.__cause__))
-    return error if status in (404, 410) else error.__cause__
+    return error if status in (404, 410) else _cause(error.__cause__)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""What is where in the output folder, and how a range of rows is spelt in a file's name."""
+"""What is where in the output folder, and how a range of rows is written in a file's name."""
 
 import os
 import re
@@ -10,6 +10,7 @@ FORMAT_VERSION = 1
 DATA = "data"
 SUMMARY = "summary.json"
 CARD = "README.md"
+CARD_MARK = "<!-- Written by omni_batch. Remove this line to keep your edits. -->"
 RESPONSES = "responses.jsonl"
 REPORT = "report.html"
 DERIVED = (SUMMARY, REPORT, RESPONSES)

@@ -1,10 +1,10 @@
 """Which files in the output folder this tool wrote, and when it may delete them."""
 
 from omni_batch.errors import JobError
-from omni_batch.export.card import has_own_card
 from omni_batch.io.folder import STATE, TEMPORARY, Folder
 from omni_batch.store.layout import (
     CARD,
+    CARD_MARK,
     DATA,
     DERIVED,
     LEASES,
@@ -70,3 +70,11 @@ def _overwrite_state(folder: Folder) -> bytes | None:
         return folder.read(OVERWRITE)
     except FileNotFoundError:
         return None
+
+
+def has_own_card(folder: Folder) -> bool:
+    """Whether README.md is the user's, and so is neither replaced nor deleted."""
+    try:
+        return CARD_MARK.encode() not in folder.read(CARD)
+    except FileNotFoundError:
+        return False

@@ -62,7 +62,7 @@ class Store:
         self.parts = Parts(folder, directory, f"{state}/tallies", format, self.columns)
 
     def extents(self, rows: range) -> list[Extent]:
-        """`rows`, cut at multiples of `part_rows` and at the edges of the parts that are now sealed."""
+        """`rows`, cut at multiples of `part_rows` and at the edges of sealed parts."""
         if not rows:
             return []
         size = self.shape.part_rows
@@ -90,7 +90,7 @@ class Store:
         )
 
     def examine(self, extent: Extent, look: Callable[[Extent], T]) -> list[T]:
-        """`look` at a extent or, if a seal has removed its files since they were listed, at what it became."""
+        """`look` at an extent or, if a seal has just removed its files, at what it has become."""
         extents = [extent]
         for _ in range(_RELISTINGS):
             try:

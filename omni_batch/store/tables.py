@@ -119,27 +119,6 @@ def spans_within(sizes: np.ndarray, max_bytes: float) -> Iterator[slice]:
         start = stop
 
 
-def without_views(table: pa.Table) -> pa.Table:
-    """Arrow cannot take rows from string and binary views, which Polars writes, but can from large ones."""
-    schema = pa.schema(map(_without_views, table.schema), table.schema.metadata)
-    return table if schema == table.schema else table.cast(schema)
-
-
-def _without_views(field: pa.Field) -> pa.Field:
-    kind = field.type
-    if pa.types.is_string_view(kind):
-        return field.with_type(pa.large_string())
-    if pa.types.is_binary_view(kind):
-        return field.with_type(pa.large_binary())
-    if pa.types.is_struct(kind):
-        return field.with_type(pa.struct([_without_views(child) for child in kind]))
-    if pa.types.is_large_list(kind):
-        return field.with_type(pa.large_list(_without_views(kind.value_field)))
-    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
-        return field.with_type(pa.list_(_without_views(kind.value_field), getattr(kind, "list_size", -1)))
-    return field
-
-
 def to_stream(table: pa.Table, sink: pa.NativeFile, compression: str | None = None) -> None:
     with pa.ipc.new_stream(
         sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)

@@ -13,12 +13,13 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.arrow.types import table_without_views
 from omni_batch.errors import RunError
 from omni_batch.io.budget import Budget
 from omni_batch.store.layout import overlap
 from omni_batch.store.sealing import Cancelled, Sealer
 from omni_batch.store.stage import Extent, Store
-from omni_batch.store.tables import indices, within, without_views
+from omni_batch.store.tables import indices, within
 
 FLUSH_INTERVAL_S = 1.0
 FLUSH_BYTES = 32 << 20
@@ -166,7 +167,7 @@ class Writer:
                     self._finished.add(number)
                     del self._missing[number]
             if tables:
-                self._write(without_views(pa.concat_tables(tables)))
+                self._write(table_without_views(pa.concat_tables(tables)))
                 tables.clear()
                 self._account.release(_COPIES * size)
                 with self._changed:

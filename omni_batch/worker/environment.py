@@ -2,7 +2,6 @@
 
 import getpass
 import os
-import sys
 import tempfile
 
 from omni_batch.hardware import engine_runs_on_cpu, granted_cores
@@ -56,5 +55,4 @@ def worker_environment(scratch: str, has_media: bool = False) -> dict[str, str]:
         defaults |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(granted_cores())}
         # OpenMP's threads spin for milliseconds between operations, on cores that rendering could use.
         defaults["GOMP_SPINCOUNT"] = "1000" if has_media else "10000"
-    # The worker imports what the runner can, such as a logits processor beside the user's script.
-    return defaults | dict(os.environ) | {"TMPDIR": scratch, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return defaults | dict(os.environ) | {"TMPDIR": scratch}

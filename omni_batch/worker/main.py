@@ -15,11 +15,10 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
 
-from omni_batch.backend.messages import Launch, Report, StageSettings
+from omni_batch.backend.messages import Launch, Report, Result, StageSettings
 from omni_batch.errors import JobError, RowError, RunError
 from omni_batch.io.channel import Channel
 from omni_batch.media.allowance import Allowance
-from omni_batch.records import Result
 from omni_batch.signals import STOP_SIGNALS
 from omni_batch.worker.cleanup import end_group
 from omni_batch.worker.environment import decoding_allowance, gathering_s

@@ -2,21 +2,20 @@
 
 import queue
 import shutil
-import signal
-import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from omni_batch.backend.messages import Launch, Report, StageSettings, Widths, Work
+from omni_batch.backend.messages import Launch, Report, StageSettings, Work
+from omni_batch.backend.protocol import BackendLost
+from omni_batch.columns.table import Widths
 from omni_batch.config import RunConfig
-from omni_batch.errors import RunError
 from omni_batch.io.channel import Channel
+from omni_batch.io.child import fatal_signal, start_child, wait_briefly
 from omni_batch.worker.cleanup import end_group
 from omni_batch.worker.diagnosis import Diagnosis
 from omni_batch.worker.downloads import downloaded_bytes
@@ -25,16 +24,8 @@ from omni_batch.worker.environment import render_processes, worker_environment
 KILLED = ", which is how the kernel ends a process when memory runs out"
 
 
-class WorkerLost(RunError):
-    """The engine or a render process died or hung."""
-
-    def __init__(self, cause: str, rendering: Sequence[Work] | None = None) -> None:
-        super().__init__(cause)
-        self.rendering = rendering  # what a lost render process had in hand; None for the engine
-
-
 class Worker:
-    """No method blocks on the other processes, so a frozen one cannot freeze the runner."""
+    """A `Backend`: one vLLM engine and its render processes."""
 
     module = "omni_batch.worker"
 
@@ -53,24 +44,16 @@ class Worker:
 
         self._scratch = tempfile.mkdtemp(prefix="omni_batch-")
         renderers = run.render_processes or render_processes(launch.memory_bytes)
-        pairs = [socket.socketpair() for _ in range(2 + renderers)]
-        theirs = [end.fileno() for _, end in pairs]
         prompt = launch.settings.stage.prompt
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-m", self.module, self._scratch, *map(str, theirs)],
-            env=worker_environment(
-                self._scratch, has_media=bool(prompt.images or prompt.audio or prompt.video)
-            ),
-            pass_fds=theirs,
-            stdin=subprocess.DEVNULL,
+        self._process, (self._lifeline, self._control, *self._renderers) = start_child(
+            self.module,
+            [self._scratch],
+            2 + renderers,
+            worker_environment(self._scratch, has_media=bool(prompt.images or prompt.audio or prompt.video)),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            start_new_session=True,
         )
-        for _, end in pairs:
-            end.close()
-        self._lifeline, self._control, *self._renderers = (Channel(end) for end, _ in pairs)
         self._logging = _thread(self._copy_log)
         _thread(self._listen, launch)
         for channel in self._renderers:
@@ -116,7 +99,7 @@ class Worker:
                 elif reports:  # hand over what was finished before the failure first
                     self._events.put(event)
                     return reports
-                elif isinstance(event, WorkerLost) and event.rendering is None:
+                elif isinstance(event, BackendLost) and event.suspects is None:
                     raise self._death()
                 else:
                     raise event
@@ -135,8 +118,7 @@ class Worker:
             return
         self.closed = True
         end_group(self._process.pid, self._scratch)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(3)
+        wait_briefly(self._process, 3)
         self._logging.join(1)
         for channel in (self._lifeline, self._control, *self._renderers):
             channel.close()
@@ -147,10 +129,10 @@ class Worker:
         now = time.monotonic()
         if self._process.poll() is not None:  # vLLM's own children may be holding its sockets open
             time.sleep(0.2)  # for its last message, which may say that the job is wrong
-            self._events.put(WorkerLost("the engine died"))
+            self._events.put(BackendLost("the engine died"))
         for since, works in list(self._rendering.values()):
             if now - since > self.run.stall_timeout_s:
-                raise WorkerLost(f"a render process hung for {self.run.stall_timeout_s:g} s", works)
+                raise BackendLost(f"a render process hung for {self.run.stall_timeout_s:g} s", works)
         if not self.loaded and now - self._download_checked > self.run.startup_timeout_s / 10:
             before, self._downloaded, self._download_checked = (
                 self._downloaded,
@@ -161,19 +143,16 @@ class Worker:
                 self._last_sign = now
         limit = self.run.stall_timeout_s if self.loaded else self.run.startup_timeout_s
         if now - self._last_sign > limit and (expecting or self.widths is None):
-            raise WorkerLost(f"the engine did nothing for {limit:g} s")
+            raise BackendLost(f"the engine did nothing for {limit:g} s")
 
     def _death(self) -> Exception:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        if (status := self._process.returncode or 0) < 0:
-            name = signal.Signals(-status).name
-            return WorkerLost(f"the engine was killed by {name}{KILLED if name == 'SIGKILL' else ''}")
+        if name := fatal_signal(self._process):
+            return BackendLost(f"the engine was killed by {name}{KILLED if name == 'SIGKILL' else ''}")
         self.close()  # so that the log is whole
         if not self.loaded and (hopeless := self._diagnosis.failed_start()):
             return hopeless
         cause = self._diagnosis.cause or "no cause in its log, as when it is killed for lack of memory"
-        return WorkerLost(f"the engine died: {cause.rstrip('.')}")
+        return BackendLost(f"the engine died: {cause.rstrip('.')}")
 
     def _copy_log(self) -> None:
         assert self._process.stdout is not None
@@ -191,7 +170,7 @@ class Worker:
                     self._last_sign, self.loaded = time.monotonic(), True
                 self._events.put(event)
         except OSError:
-            self._events.put(WorkerLost("the engine died"))
+            self._events.put(BackendLost("the engine died"))
 
     def _supply(self, channel: Channel) -> None:
         try:
@@ -203,7 +182,7 @@ class Worker:
         except OSError:
             time.sleep(0.5)  # a dead engine takes the render processes along, and its word should come first
             _, works = self._rendering.get(channel, (0, []))
-            self._events.put(WorkerLost("a render process died", works))
+            self._events.put(BackendLost("a render process died", works))
 
 
 def _thread(target: Callable[..., None], *args: Any) -> threading.Thread:

@@ -8,8 +8,8 @@ import random
 
 import numpy as np
 
-from omni_batch.backend.messages import Report
-from omni_batch.records import Result
+from omni_batch.backend.messages import Report, Result
+from omni_batch.columns.table import Answer
 from omni_batch.worker.main import main
 
 
@@ -50,16 +50,13 @@ class NoEngine:
 
     def _sample(self, request):
         length = len(request.pieces[0]["prompt_token_ids"])
-        sample = {
-            "generation": "A short answer.",
-            "num_prompt_tokens": length,
-            "num_output_tokens": self._tokens,
-        }
+        answer = Answer("A short answer.", num_prompt_tokens=length, num_output_tokens=self._tokens)
         if self._logprobs:
-            sample["logprobs"] = pickle.loads(self._logprobs)  # objects of its own, as a real answer has
-        for name in self._unpooled:
-            sample[name] = np.full((length, self._width), request.request_id, np.float32)
-        return sample
+            answer.logprobs = pickle.loads(self._logprobs)  # objects of its own, as a real answer has
+        if self._unpooled:
+            states = np.full((length, self._width), request.request_id, np.float32)
+            answer.embeddings = dict.fromkeys(self._unpooled, states)
+        return answer
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -12,7 +13,7 @@ from omni_batch.cluster.sweep import swept_jobs
 from omni_batch.config.load import load_job
 from omni_batch.plan import make_plan
 from tests.cluster.jobs import run
-from tests.sinks.jobs import work
+from tests.jobs import work
 
 
 def array(index, first, last, count):
@@ -99,7 +100,10 @@ def test_a_requeued_slurm_job_does_not_overwrite_again(job, output, monkeypatch)
     assert json.loads((output / "summary.json").read_text())["rows_computed"] == 0
 
 
-def test_a_function_that_replicas_could_not_import_is_refused(job, output):
-    with pytest.raises(JobError, match=r"cannot import .*<lambda>"):
-        omni_batch.run(job, output={"function": lambda row: True}, cluster={"replicas": 2})
+def test_a_function_that_cannot_reach_other_processes_is_refused(job, output):
+    lock = threading.Lock()
+    with pytest.raises(JobError, match=r"<lambda> cannot be sent"):
+        omni_batch.run(job, output={"function": lambda row: lock.locked()}, cluster={"replicas": 2})
+    with pytest.raises(JobError, match=r"Slurm tasks cannot import .*<lambda>"):
+        omni_batch.run(job, output={"function": lambda row: True}, cluster="slurm")
     assert not output.exists()

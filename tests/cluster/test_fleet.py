@@ -53,3 +53,15 @@ def test_first_rows_that_all_fail_are_not_blamed_on_a_replica_still_loading(back
     with pytest.raises(RunError, match="the first 100 rows all failed"):
         run([None] * 300 + ["a"])
     assert json.loads(Path("out/summary.json").read_text())["replicas_failed"] == 0
+
+
+def test_lambdas_reach_the_replicas(backend):
+    suffix = "!"
+    summary = omni_batch.run(
+        {"model": {"name": "model"}, "sampling": {"temperature": 0}, "cluster": {"replicas": 2}},
+        source={"data": [{"q": q} for q in "abcd"]},
+        prompt={"user": "{{ q }}", "function": lambda row: {"q": row["q"] + suffix}},
+        output={"path": "out", "function": lambda row: row["q"] != "b"},
+    )
+    rows = summary.dataset().to_table().to_pylist()
+    assert [(row["generation"][:2], row["filtered"]) for row in rows] == [(q + "!", q == "b") for q in "abcd"]

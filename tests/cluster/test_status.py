@@ -8,7 +8,7 @@ from omni_batch import JobError
 from omni_batch.export.summary import record_run
 from omni_batch.status import describe, job_status
 from omni_batch.store.layout import LEASES, span_name
-from tests.sinks.jobs import planned, work
+from tests.jobs import planned, work
 
 
 def hold(plan, rows, heartbeat_age_s=0, idle_s=0):

@@ -6,7 +6,7 @@ import pytest
 from omni_batch.cluster import units as module
 from omni_batch.cluster.units import Units
 from omni_batch.config import ClusterConfig
-from tests.sinks.jobs import planned, work
+from tests.jobs import planned, work
 
 
 def taken(units, rows_per_s=0):

@@ -6,7 +6,6 @@ import pytest
 import s3fs
 
 import omni_batch
-from tests.sinks.s3 import s3, s3_endpoint  # noqa: F401
 
 pytestmark = pytest.mark.release
 
@@ -40,7 +39,7 @@ def test_the_prompt_equals_transformers_with_one_start_token(run_rows, job, tiny
     assert row["prompt_token_ids"].count(0) == 1 and text in row["rendered_prompt"]
 
 
-def test_a_job_from_s3_to_s3_records_no_credentials(run_rows, job, s3):  # noqa: F811
+def test_a_job_from_s3_to_s3_records_no_credentials(run_rows, job, s3):
     storage = s3fs.S3FileSystem(**s3["storage_options"])
     source = s3 | {"path": s3["path"].replace("/out", "/rows.jsonl")}
     storage.pipe(source["path"], b'{"text": "a"}\n{"text": "b"}\n')

@@ -10,8 +10,9 @@ from vllm.platforms import current_platform
 
 from omni_batch.backend.messages import EngineSpec
 from omni_batch.config import Stage
-from omni_batch.engine import cpu
 from omni_batch.engine.arguments import vllm_config
+from omni_batch.engine.cpu import defaults as cpu
+from omni_batch.engine.cpu import kernels
 
 
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="needs a CPU engine")
@@ -32,7 +33,7 @@ def test_float32_replaces_an_emulated_type_if_it_fits_and_the_job_names_none(
     assert vllm_config(EngineSpec.of(stage), 1, memory_bytes).model_config.dtype == expected
 
 
-@pytest.mark.skipif(not cpu.has_fast_attention(), reason="needs a CPU engine with AVX-512 BF16")
+@pytest.mark.skipif(not kernels.has_fast_attention(), reason="needs a CPU engine with AVX-512 BF16")
 @pytest.mark.parametrize("size", [32, 64, 72, 80, 128])
 @pytest.mark.parametrize("lengths", [[1], [17, 17], [729], [64, 3, 1500, 40], [4200]])
 def test_encoder_attention_is_as_exact_as_torchs(size, lengths):
@@ -40,7 +41,7 @@ def test_encoder_attention_is_as_exact_as_torchs(size, lengths):
     query, key, value = (2 * torch.randn(sum(lengths), 3, 2, size)).bfloat16().unbind(1)
     bounds = torch.tensor([0, *lengths], dtype=torch.int32).cumsum(0)
 
-    found = cpu.encoder_attention(query, key, value, size**-0.5, bounds)
+    found = kernels.encoder_attention(query, key, value, size**-0.5, bounds)
 
     for start, end in pairwise(bounds.tolist()):
         run = [each[start:end].float().transpose(0, 1) for each in (query, key, value)]
@@ -54,7 +55,7 @@ def test_a_replaced_gelu_is_the_same_function(approximate, dtype):
     states = torch.cat([torch.linspace(-12, 12, 10_001), torch.tensor([-1e30, -1e4, 1e4, 1e30])]).to(dtype)
     given, model = states.clone(), torch.nn.Sequential(torch.nn.GELU(approximate))
     expected = model(states)
-    cpu.replace_gelus(model)
+    kernels.replace_gelus(model)
     torch.testing.assert_close(model(given), expected, atol=1e-6, rtol=1e-6)
     assert torch.equal(given, states)
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import omni_batch
 from omni_batch.config.load import ROOT
-from omni_batch.engine import cpu
+from omni_batch.engine.cpu import defaults as cpu
 from tests.models import VISION, save_tiny_llava
 from tests.reference import (
     assert_close,

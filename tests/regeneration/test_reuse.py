@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from omni_batch import JobError
-from omni_batch.backend.messages import Widths
+from omni_batch.backend.messages import Result
+from omni_batch.columns.table import Answer, Widths
 from omni_batch.config.load import load_job
 from omni_batch.pipeline.results import results_tables
 from omni_batch.plan import make_plan
-from omni_batch.records import Prompt, Result
+from omni_batch.records import Prompt
 from omni_batch.reuse import count_reusable
 from omni_batch.reuse.copy import Copier
 from omni_batch.reuse.sample_assignment import NO_COPY, Claims
@@ -123,7 +124,7 @@ def test_media_are_known_by_content_and_not_by_path(job, tmp_path):
     while not feed.exhausted:
         requests += feed.get() or []
     finished = [
-        (request, Result(request.id, [{"generation": request.prompt.media[0].content.decode()}]))
+        (request, Result(request.id, [Answer(generation=request.prompt.media[0].content.decode())]))
         for request in requests
     ]
     with old.ledger(0).writer(range(2)) as writer:

@@ -4,11 +4,12 @@ import pytest
 from huggingface_hub import constants
 
 from omni_batch.backend.messages import EngineSpec, Launch, StageSettings
+from omni_batch.backend.protocol import BackendLost
 from omni_batch.config import Limits, RunConfig, Stage
 from omni_batch.errors import JobError, RunError
 from omni_batch.worker import environment
 from omni_batch.worker.diagnosis import Diagnosis
-from omni_batch.worker.process import Worker, WorkerLost
+from omni_batch.worker.process import Worker
 
 CORE = "(EngineCore pid=7) ERROR 01-04 17:52:54 [core.py:1100] "
 ECHOES = [
@@ -99,7 +100,7 @@ def test_the_start_up_limit_counts_from_the_last_progress_of_a_download(tmp_path
     )
     worker = Worker(launch, RunConfig(startup_timeout_s=3), printed.append)
 
-    with pytest.raises(WorkerLost, match="did nothing for 3 s"):
+    with pytest.raises(BackendLost, match="did nothing for 3 s"):
         worker.wait_for_widths()
 
     worker.close()

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from omni_batch.tasks import unit
+
 MAX_BARS = 32
 MAX_STEPS = 60
 _TICKS_S = (0.1, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600, 1200, 3600, 7200, 21_600, 43_200, 86_400)
@@ -73,17 +75,13 @@ def throughput(times: Sequence[float], totals: Sequence[float], unit: str) -> Ch
 
 def projection(vectors: np.ndarray) -> tuple[np.ndarray, float]:
     """Directions on their first two principal components, in the unit square, and the variance kept."""
-    units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    units = unit(vectors)
     centred = units - units.mean(axis=0)
     gram = centred @ centred.T
     if gram.trace() < 1e-10:
         return np.full((len(vectors), 2), 0.5), 1.0
-    # Subspace iteration, and by einsum: a whole decomposition takes seconds when BLAS's threads share cores.
-    basis = np.random.default_rng(0).normal(size=(len(gram), 8))
-    for _ in range(12):
-        basis = np.linalg.qr(np.einsum("ij,kj->ik", gram, basis.T.copy())).Q
-    variances, axes = np.linalg.eigh(basis.T @ gram @ basis)
-    points = basis @ axes[:, :-3:-1] * np.sqrt(variances[:-3:-1].clip(0))
+    variances, axes = np.linalg.eigh(gram)
+    points = axes[:, :-3:-1] * np.sqrt(variances[:-3:-1].clip(0))
     points -= (points.max(axis=0) + points.min(axis=0)) / 2
     return 0.5 + points / np.ptp(points, axis=0).max(), float(variances[-2:].sum() / gram.trace())
 

@@ -115,7 +115,7 @@ def _brief(number: int) -> str:
 def _histograms(sample: OutputSample, stage: Stage, prefix: str) -> dict[str, charts.Chart]:
     found: dict[str, charts.Chart] = {}
     for name, title in _COUNTS.items():
-        is_counted = stage.task == "generate" or name == "num_prompt_tokens"
+        is_counted = stage.kind.generates or name == "num_prompt_tokens"
         if is_counted and prefix + name in sample.table.column_names:
             counts = sample.table[prefix + name].drop_null().to_numpy()
             found |= {title: charts.histogram(counts)} if len(counts) else {}
@@ -125,7 +125,7 @@ def _histograms(sample: OutputSample, stage: Stage, prefix: str) -> dict[str, ch
 def _maps(sample: OutputSample, stage: Stage, prefix: str, numbers: dict[int, int]) -> list[dict[str, Any]]:
     """`numbers` are the examples', by their positions in the sample."""
     maps: list[dict[str, Any]] = []
-    for name in ["embedding"] if stage.task == "embed" else stage.embeddings:
+    for name in ["embedding"] if "embedding" in stage.kind.columns else stage.embeddings:
         vectors = sample.vectors(prefix + name, also=list(numbers))
         if len(vectors.positions) < 2:
             maps.append({"column": prefix + name, "points": []})

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from omni_batch.arrow.types import without_views
 from omni_batch.sources.reader import (
     BATCH_ROWS,
     MARK_BYTES,
@@ -17,7 +18,6 @@ from omni_batch.sources.reader import (
     blank,
     slices,
     unreadable,
-    without_views,
 )
 
 FILE_MAGIC = b"ARROW1"

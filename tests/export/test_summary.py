@@ -12,7 +12,7 @@ from PIL import Image
 
 from omni_batch.export.summary import record_run
 from omni_batch.store.ledger import INDEX
-from tests.sinks.jobs import SCHEMA, answers, expected, make_job, planned, shards, work
+from tests.jobs import SCHEMA, answers, expected, make_job, planned, shards, work
 
 DONE = {"status": "complete", "rows_computed": 12, "rows_reused": 0, "timings": {"total_s": 1.5}}
 

@@ -6,7 +6,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from omni_batch.errors import JobError, RunError
 from omni_batch.io.folder import Folder
-from tests.sinks.jobs import expected, output, planned, work
+from tests.jobs import expected, output, planned, work
 
 
 class RenamingFileSystem(MemoryFileSystem):

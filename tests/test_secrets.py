@@ -1,7 +1,7 @@
 import pytest
 
 from omni_batch.secrets import redact
-from tests.sinks.jobs import make_job
+from tests.jobs import make_job
 
 
 @pytest.mark.parametrize(

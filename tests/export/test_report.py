@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from omni_batch.backend.messages import Widths
 from omni_batch.columns.schema import identity_fields, output_schema, stage_fields
+from omni_batch.columns.table import Widths
 from omni_batch.config.load import load_job
 from omni_batch.export.report import charts, previews, sample, write_report
 from omni_batch.export.summary import record_run
@@ -22,7 +22,7 @@ from omni_batch.media.fetch import Fetcher
 from omni_batch.plan import make_plan
 from omni_batch.store.ledger import INDEX
 
-DATA = Path(__file__).parents[1] / "jobs/data"
+DATA = Path(__file__).parents[2] / "jobs/data"
 MARKUP = '</title></p><script>alert(1)</script><img src="x"> {{ 7*7 }} ${x}'
 TIMINGS = {
     "total_s": 100.0,

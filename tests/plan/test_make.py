@@ -16,8 +16,7 @@ from omni_batch.errors import JobError
 from omni_batch.export.summary import record_run
 from omni_batch.plan import adapter_folder, make_plan, models, result_identity
 from omni_batch.plan.identity import changes
-from tests.sinks.jobs import expected, make_job, output, planned, shards, work
-from tests.sinks.s3 import s3, s3_endpoint  # noqa: F401
+from tests.jobs import expected, make_job, output, planned, shards, work
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from omni_batch.io.budget import Budget
 from omni_batch.store import spool
 from omni_batch.store.ledger import INDEX, Ledger, Progress
 from omni_batch.store.parts import Parts
-from tests.sinks.jobs import answers, expected, output, pending, planned, segments, shards, work
+from tests.jobs import answers, expected, output, pending, planned, segments, shards, work
 
 
 def journal(plan, *batches, rows=range(24)):

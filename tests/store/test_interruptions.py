@@ -10,7 +10,7 @@ import pytest
 
 from omni_batch.io.folder import Folder
 from omni_batch.store import writer
-from tests.sinks.jobs import answers, output, pending, planned, segments, shards, work
+from tests.jobs import answers, output, pending, planned, segments, shards, work
 
 
 class Killed(BaseException):

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from omni_batch.backend.messages import Widths
-from omni_batch.columns.schema import result_columns
-from omni_batch.plan.sizing import PART_BYTES, Tokens, column_bytes, whole_number
-from tests.sinks.jobs import make_job, planned
+from omni_batch.columns.arrays import result_columns
+from omni_batch.columns.table import Answer, Tokens, Widths, column_bytes
+from omni_batch.config.engine import whole_number
+from omni_batch.plan.sizing import PART_BYTES
+from tests.jobs import make_job, planned
 
 TOKENS = Tokens(prompt=300, output=500, media_items=2, media=100)
 WIDTHS = Widths(hidden=64, encoder=96, pooled=128)
@@ -57,19 +58,21 @@ def test_each_column_is_about_as_large_as_estimated(tmp_path, stage):
         "request_hash": "0" * 32,
         "embedding": np.zeros(128, np.float32),
         "probabilities": np.zeros(128, np.float32),
+    }
+    embeddings = {
         "pooled": np.zeros(64, np.float32),
         "states": np.zeros((799, 64), np.float16),
         "items": [np.zeros(96, np.float32)] * 2,
         "patches": [np.zeros((50, 96), np.float32)] * 2,
     }
-    found = result_columns(job, job.stages[0], WIDTHS, [sample] * 4)
+    found = result_columns(job, job.stages[0], WIDTHS, [Answer(**sample, embeddings=embeddings)] * 4)
     sizes = {name: pytest.approx(column.nbytes / 4, rel=0.2, abs=12) for name, column in found.items()}
     assert column_bytes(job, job.stages[0], WIDTHS, TOKENS) == sizes
 
 
 def test_logprobs_count_towards_a_parts_size_without_being_included_by_name(tmp_path):
     plan = planned(tmp_path, output={"part_rows": None}, sampling={"logprobs": 20, "max_tokens": 1024})
-    row = result_columns(plan.job, plan.job.stages[0], WIDTHS, [{"logprobs": logprobs(1024, 20)}])
+    row = result_columns(plan.job, plan.job.stages[0], WIDTHS, [Answer(logprobs=logprobs(1024, 20))])
     assert PART_BYTES / 2 < plan.part_rows * row["logprobs"].nbytes <= PART_BYTES
 
 

@@ -11,7 +11,7 @@ import pytest
 from omni_batch.errors import JobError, RunError
 from omni_batch.store import lease as leasing
 from omni_batch.store.lease import leases
-from tests.sinks.jobs import output, planned, segments, work
+from tests.jobs import output, planned, segments, work
 
 
 def beat_from_elsewhere(plan, at):
@@ -57,7 +57,7 @@ def test_a_killed_runner_blocks_nobody_and_imported_nothing_heavy(tmp_path, monk
 import os, pathlib, sys
 import omni_batch.sinks.summary
 from omni_batch.sinks.lease import lease
-from tests.sinks.jobs import planned
+from tests.jobs import planned
 assert not {{"torch", "vllm", "datasets"}} & set(sys.modules)
 with planned(pathlib.Path({str(tmp_path)!r})).lease(range(24)):
     os.kill(os.getpid(), 9)

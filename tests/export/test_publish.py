@@ -12,7 +12,7 @@ from omni_batch.errors import RunError
 from omni_batch.export import publish as publishing
 from omni_batch.export.publish import publish
 from omni_batch.export.summary import record_run
-from tests.sinks.jobs import planned, work
+from tests.jobs import planned, work
 
 TOKEN = "hf_" + "x" * 34
 OLD_PART = "data/part-000000000000-000000000999.parquet"

@@ -12,17 +12,18 @@ import pyarrow.parquet as pq
 import pytest
 
 from omni_batch import job as runner
-from omni_batch.backend.messages import Report, Widths
+from omni_batch.backend.messages import Report, Result
+from omni_batch.backend.protocol import BackendLost
+from omni_batch.columns.table import Answer, Widths
 from omni_batch.dry_run.sample import read_sample
 from omni_batch.export.report.previews import previews
 from omni_batch.io import budget
 from omni_batch.io.folder import Folder
 from omni_batch.plan import make_plan
-from omni_batch.records import Media, Result
+from omni_batch.records import Media
 from omni_batch.runner import stage, workers
 from omni_batch.sources import reader
-from omni_batch.worker.process import WorkerLost
-from tests.sinks.jobs import make_job
+from tests.jobs import make_job
 
 MB = 1 << 20
 SMALL = {"lookahead_mb": 4, "window_mb": 8}
@@ -53,7 +54,7 @@ class Hoarder:
         works, self._works = self._works, []
         self._bench.waves.append(len(works))
         if any(work.prompt.text.startswith("poison") for work in works):
-            raise WorkerLost("the engine died")
+            raise BackendLost("the engine died")
         return [Report([Result(work.request_id, self._samples(work.prompt)) for work in works])]
 
     def close(self):
@@ -61,15 +62,15 @@ class Hoarder:
 
     def _samples(self, prompt):
         sample = {"num_prompt_tokens": 1, "num_output_tokens": sum(len(m.content) for m in prompt.media)}
-        for name in self._stage.embeddings:
-            sample[name] = np.zeros((self._bench.positions or len(prompt.text) // 4, WIDTH), np.float32)
+        shape = (self._bench.positions or len(prompt.text) // 4, WIDTH)
+        sample["embeddings"] = {name: np.zeros(shape, np.float32) for name in self._stage.embeddings}
         if alternatives := self._stage.sampling.get("logprobs"):
             sample["logprobs"] = [
                 {"token_id": token, "top": [{"token_id": n, "logprob": -n / 7} for n in range(alternatives)]}
                 for token in range(self._stage.sampling["max_tokens"])
             ]
         count = self._stage.sampling.get("n", 1)
-        return [sample | {"generation": f"{prompt.text[:8]}/{number}"} for number in range(count)]
+        return [Answer(**sample, generation=f"{prompt.text[:8]}/{number}") for number in range(count)]
 
 
 class Bench:

@@ -1,15 +1,15 @@
-"""An S3-compatible server on loopback. Import both fixtures to use `s3`."""
+"""An S3-compatible server on loopback."""
 
 import logging
 import uuid
 
 import pytest
-import s3fs
-from moto.server import ThreadedMotoServer
 
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
+    from moto.server import ThreadedMotoServer
+
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
     server.start()
@@ -20,6 +20,8 @@ def s3_endpoint():
 @pytest.fixture
 def s3(s3_endpoint) -> dict:
     """`path` and `storage_options` of a folder in a new bucket, for a job's `output` or `source`."""
+    import s3fs
+
     options = {"endpoint_url": s3_endpoint, "key": "loopback-key", "secret": "loopback/s3+secret"}
     bucket = f"bucket-{uuid.uuid4().hex}"
     s3fs.S3FileSystem(**options).mkdir(bucket)
