@@ -154,7 +154,7 @@ def _closing_words(summary: dict[str, Any]) -> str:
     ]
     if (skipped := summary["source"]["skipped"])["count"]:
         lines.append(
-            f"passed over {skipped['count']:,} files of the source, such as {', '.join(skipped['examples'])}"
+            f"passed over in the source: {skipped['count']:,}, such as {', '.join(skipped['examples'])}"
         )
     if failed := summary["replicas_failed"]:
         lines.append(f"{failed:,} of the replicas failed, and the others did their rows; see summary.json")

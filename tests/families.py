@@ -6,7 +6,7 @@ import json
 import torch
 import transformers as tf
 
-from omni_batch.doctor.models import byte_tokenizer
+from omni_batch.doctor.models import MROPE, byte_tokenizer
 
 SMALL = {
     "hidden_size": 128,
@@ -106,17 +106,11 @@ def save_qwen3_omni(folder):
         tokenizer=tokenizer,
         chat_template=("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"),
     ).save_pretrained(folder)
-    rope = {
-        "rope_type": "default",
-        "rope_theta": 1e4,
-        "mrope_section": [12, 10, 10],
-        "mrope_interleaved": True,
-    }
     experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 128}
     thinker = {
         "text_config": SMALL
         | experts
-        | {"vocab_size": len(tokenizer), "head_dim": 64, "rope_parameters": rope},
+        | {"vocab_size": len(tokenizer), "head_dim": 64, "rope_parameters": MROPE},
         "vision_config": {
             "depth": 2,
             "hidden_size": 64,

@@ -126,6 +126,6 @@ def test_fetching_stops_at_its_limit_and_a_missing_file_is_its_rows_error(tmp_pa
     }
     monkeypatch.setattr(sample, "FETCH_S", -1)
     found = sample.read_sample(make_plan(load_job(job), lambda source: None))
-    assert (len(found.tasks), found.fetched) == (40, sample.FETCH_THREADS)
-    assert "gone.png" in found.tasks[0].prompt.message
-    assert found.tasks[1].prompt.media[0].content == file.getvalue()
+    assert (len(found.requests), found.fetched) == (40, sample.FETCH_THREADS)
+    assert "gone.png" in found.requests[0].prompt.message
+    assert found.requests[1].prompt.media[0].content == file.getvalue()

@@ -114,7 +114,7 @@ def test_files_that_were_passed_over_are_counted_and_named(command):
     Path("rows.csv").rename("folder/rows.csv")
     Path("folder/paper.pdf").write_text("%PDF")
     status, printed = command("job=job.yaml", "source.path=folder")
-    assert status == 0 and "passed over 1 files of the source, such as paper.pdf" in printed
+    assert status == 0 and "passed over in the source: 1, such as paper.pdf" in printed
     skipped = json.loads(Path("out/summary.json").read_text())["source"]["skipped"]
     assert skipped == {"count": 1, "examples": ["paper.pdf"]}
 

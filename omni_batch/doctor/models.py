@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if tools %}tools: {{ tools | tojson }}\n{% endif %}{{ opening | default('') }}assistant:"
@@ -65,12 +66,6 @@ def save_tiny_qwen_vl(folder: Path, layers: int = 2) -> str:
         tokenizer=tokenizer,
         chat_template=template,
     ).save_pretrained(folder)
-    rope = {
-        "rope_type": "default",
-        "rope_theta": 1e4,
-        "mrope_section": [12, 10, 10],
-        "mrope_interleaved": True,
-    }
     config = tf.Qwen3VLConfig(
         text_config={
             "vocab_size": len(tokenizer),
@@ -82,7 +77,7 @@ def save_tiny_qwen_vl(folder: Path, layers: int = 2) -> str:
             "head_dim": 64,
             "max_position_embeddings": 1024,
             "initializer_range": 0.06,
-            "rope_parameters": rope,
+            "rope_parameters": MROPE,
         },
         vision_config={
             "depth": 2,

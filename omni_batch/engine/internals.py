@@ -128,7 +128,7 @@ class WorkerHooks:
         model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
         columns = layers * model.get_hidden_size()
         free = cache.kv_cache_memory_bytes or _free_bytes(self.device)
-        # The fewest bytes that a token may take: keys and values, or one latent vector, in 8 bits.
+        # In each layer, the cache holds a token's keys and values, or one latent vector.
         numbers = (1 if model.use_mla else 2) * model.get_num_kv_heads(parallel) * model.get_head_size()
         itemsize = model.dtype.itemsize if cache.cache_dtype == "auto" else 1
         block_bytes = cache.block_size * numbers * itemsize * model.get_num_layers(parallel)

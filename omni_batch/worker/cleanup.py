@@ -15,9 +15,9 @@ def end_group(group: int, scratch: str) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
     for pid in psutil.pids():
         with suppress(OSError):
-            # vLLM's ranks talk through Python's shared memory, which only an orderly exit unlinks.
+            # vLLM's ranks talk through shared memory and semaphores, which only an orderly exit unlinks.
             maps = Path(f"/proc/{pid}/maps").read_text(errors="replace") if os.getpgid(pid) == group else ""
-            for segment in set(re.findall(r"/dev/shm/psm_\w+", maps)):
+            for segment in set(re.findall(r"/dev/shm/(?:psm_|sem\.mp-)\w+", maps)):
                 Path(segment).unlink(missing_ok=True)
     with suppress(ProcessLookupError):
         os.killpg(group, signal.SIGKILL)

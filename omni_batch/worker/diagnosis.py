@@ -8,6 +8,7 @@ from omni_batch.errors import JobError, RunError
 _EXCEPTION = re.compile(r"(?:^|[\])] )((?:\w+\.)*(\w*(?:Error|Exception)))(?:: (.*))?$")
 # vLLM's processes report each other's deaths, after the cause and without it.
 _ECHO = re.compile(r"(?i)root cause|EngineDeadError|initialization failed due to|\bWARNING\b|\bINFO\b")
+_KILLED = re.compile(r"Failed core proc\(s\): .*: -9\b")
 _TRANSIENT = re.compile(
     r"(?i)Connect|Timeout|timed out|HTTP|Dist\w+Error|NCCL|ZMQError|already in use|Input/output error|"
     r"Stale file handle|LocalEntryNotFound|IncompleteRead|Protocol|temporar|busy or unavailable|CAS service"
@@ -47,7 +48,9 @@ class Diagnosis:
         self.cause: str | None = None
 
     def read(self, line: str) -> None:
-        if (found := _EXCEPTION.search(line.rstrip())) and not _ECHO.search(line):
+        if _KILLED.search(line):  # so any exception in the log so far was one that it survived
+            self.cause = None
+        elif (found := _EXCEPTION.search(line.rstrip())) and not _ECHO.search(line):
             self.cause = ": ".join(filter(None, found.group(2, 3)))
 
     def failed_start(self) -> Exception | None:

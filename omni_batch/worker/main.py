@@ -139,7 +139,7 @@ def _die_with(processes: list[Any]) -> None:
     """Once a process of vLLM's own is gone, its client waits for the next output for ever."""
     while all(process.is_alive() for process in processes):
         time.sleep(0.5)
-    print("Error: one of vLLM's processes ended", file=sys.stderr)
+    print("One of vLLM's processes ended", file=sys.stderr)
     os._exit(1)
 
 

@@ -134,13 +134,9 @@ class Worker:
             if now - since > self.run.stall_timeout_s:
                 raise BackendLost(f"a render process hung for {self.run.stall_timeout_s:g} s", works)
         if not self.loaded and now - self._download_checked > self.run.startup_timeout_s / 10:
-            before, self._downloaded, self._download_checked = (
-                self._downloaded,
-                downloaded_bytes(self.engine),
-                now,
-            )
-            if self._downloaded != before:
-                self._last_sign = now
+            self._download_checked = now
+            if (size := downloaded_bytes(self.engine)) != self._downloaded:
+                self._downloaded, self._last_sign = size, now
         limit = self.run.stall_timeout_s if self.loaded else self.run.startup_timeout_s
         if now - self._last_sign > limit and (expecting or self.widths is None):
             raise BackendLost(f"the engine did nothing for {limit:g} s")

@@ -241,7 +241,8 @@ def test_what_is_read_does_not_grow_with_the_job(tmp_path, monkeypatch):
 
 
 def test_neither_torch_nor_vllm_is_imported():
-    code = "import sys, omni_batch.report, omni_batch.publish; print({'torch', 'vllm'} & set(sys.modules))"
+    imports = "import sys, omni_batch.export.report, omni_batch.export.publish"
+    code = f"{imports}; print({{'torch', 'vllm'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

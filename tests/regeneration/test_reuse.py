@@ -9,6 +9,7 @@ from omni_batch import JobError
 from omni_batch.backend.messages import Result
 from omni_batch.columns.table import Answer, Widths
 from omni_batch.config.load import load_job
+from omni_batch.io.budget import Budget
 from omni_batch.pipeline.results import results_tables
 from omni_batch.plan import make_plan
 from omni_batch.records import Prompt
@@ -52,9 +53,8 @@ def test_only_edited_rows_are_computed(run_rows, job, tmp_path):
         for name in ("generation", "vec", "each", "logprobs", "request_hash") if row["q"] != "new" else ():
             assert row[name] == before[row["q"]]["old_" + name]
 
-    planned = load_job(
-        job, overrides={"source.data": data, "output.path": "new", "run.reuse": str(old["path"])}
-    )
+    overrides = {"source.data": data, "output": output | {"path": "new"}, "run.reuse": str(old["path"])}
+    planned = load_job(job, overrides=overrides)
     prompts = [Prompt([{"role": "user", "content": row["q"]}]) for row in edited]
     assert count_reusable(planned, 0, prompts) == 28
 
@@ -120,9 +120,9 @@ def test_media_are_known_by_content_and_not_by_path(job, tmp_path):
     for name in "ab":
         (tmp_path / name).write_text(name)
     old = planned("ab", "old")
-    feed, requests = _feed(old, 0, range(2), iter([np.arange(2)])), []
+    feed, requests = _feed(old, 0, range(2), iter([np.arange(2)]), Budget(old.job.run)), []
     while not feed.exhausted:
-        requests += feed.get() or []
+        requests += feed.get(Widths(), is_idle=True) or []
     finished = [
         (request, Result(request.id, [Answer(generation=request.prompt.media[0].content.decode())]))
         for request in requests
@@ -133,7 +133,7 @@ def test_media_are_known_by_content_and_not_by_path(job, tmp_path):
     (tmp_path / "a").rename(tmp_path / "moved")
     (tmp_path / "a").write_text("edited")
     new, copied = planned(["a", "b", "moved", "missing"], "new", run={"reuse": str(tmp_path / "old")}), []
-    assert sum(Copier(new, 0).copy([np.arange(4)], copied.append)) == 2
+    assert sum(Copier(new, 0, Budget(new.job.run)).copy([np.arange(4)], copied.append)) == 2
     assert copied[0].select(["source_row", "generation"]).to_pydict() == {
         "source_row": [1, 2],
         "generation": ["b", "a"],

@@ -6,16 +6,16 @@ from omni_batch.config.load import ROOT
 
 pytestmark = pytest.mark.release
 
-# In an order that lets them share engines. Each with its overrides, and what its first row must hold.
+# In an order that lets them share engines. Each with its overrides, and what its last row must hold.
 SHORT = {"sampling": {"max_tokens": 3}, "source": {"limit": 2}}
 JOBS = {
     "caption": (SHORT, lambda row: len(row["caption_vec"]) == len(row["image_vec"][0]) == 576),
     "vqa": (SHORT, lambda row: row["generation"]),
     "video": (SHORT | {"source": {"limit": 1}, "prompt": {"video_frames": 2}}, lambda row: row["generation"]),
-    "transcribe": (SHORT, lambda row: "weather" in row["generation"]),
+    "transcribe": (SHORT, lambda row: "train" in row["generation"]),
     "summarise": (
-        {f"stages.{number}.sampling.max_tokens": 3 for number in (0, 1)} | {"source": {"limit": 1}},
-        lambda row: "weather" in row["transcript_generation"] and row["summary_generation"],
+        {f"stages.{number}.sampling.max_tokens": 3 for number in (0, 1)} | {"source": {"limit": 2}},
+        lambda row: "train" in row["transcript_generation"] and row["summary_generation"],
     ),
     "chat": (SHORT, lambda row: row["num_output_tokens"] == 3),
     "extract": ({"source": {"limit": 1}}, lambda row: row["parsed"].keys() == {"city", "kilograms"}),
@@ -33,4 +33,4 @@ def test_no_job_is_left_out():
 def test_it_runs(run_rows, name):
     overrides, is_right = JOBS[name]
     rows = run_rows(name, **overrides)
-    assert run_rows.summary["errors"] == 0 and is_right(rows[0]), rows[0]
+    assert run_rows.summary["errors"] == 0 and is_right(rows[-1]), rows[-1]

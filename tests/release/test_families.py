@@ -1,39 +1,13 @@
-"""Model families whose caches, layers or encoders differ from Llama's, through the engine."""
+"""Model families that only the official release runs as GPU users see them."""
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 import omni_batch
 from tests import families
-from tests.engine.test_embeddings import TEXTS, check
 from tests.reference import movie, photos, tone
 
 pytestmark = pytest.mark.release
-
-
-@pytest.mark.parametrize(
-    ("save", "layer"), [(families.save_mixture_of_experts, 1), (families.save_hybrid, -1)]
-)
-def test_capture_matches_transformers(run_rows, tmp_path, save, layer):
-    model = save(tmp_path / "model")
-    embeddings = {
-        "mean": {"span": "all"},
-        "prompt": {"layer": layer},
-        "last": {"span": "output", "pool": "last"},
-    }
-    job = {
-        "model": {"name": model},
-        "engine": {"max_num_batched_tokens": 64, "max_num_seqs": 4, "max_model_len": 256},
-        "prompt": {"text": "{{ text }}"},
-        "sampling": {"temperature": 0, "max_tokens": 3, "ignore_eos": True},
-        "output": {"include": ["prompt_token_ids", "output_token_ids"]},
-    }
-
-    rows = run_rows(job, [{"text": text} for text in TEXTS[:3]], embeddings=embeddings)
-
-    check(rows, embeddings, AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32))
 
 
 def test_a_refusal_inside_the_engines_process_is_the_jobs_error(run_rows, tmp_path):

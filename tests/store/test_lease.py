@@ -55,8 +55,7 @@ def test_a_killed_runner_blocks_nobody_and_imported_nothing_heavy(tmp_path, monk
     plan = planned(tmp_path)
     script = f"""
 import os, pathlib, sys
-import omni_batch.sinks.summary
-from omni_batch.sinks.lease import lease
+import omni_batch.export.summary
 from tests.jobs import planned
 assert not {{"torch", "vllm", "datasets"}} & set(sys.modules)
 with planned(pathlib.Path({str(tmp_path)!r})).lease(range(24)):

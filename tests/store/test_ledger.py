@@ -13,7 +13,7 @@ from omni_batch.errors import RunError, Stopped
 from omni_batch.io import folder
 from omni_batch.io.budget import Budget
 from omni_batch.store import spool
-from omni_batch.store.ledger import INDEX, Ledger, Progress
+from omni_batch.store.ledger import INDEX, Progress
 from omni_batch.store.parts import Parts
 from tests.jobs import answers, expected, output, pending, planned, segments, shards, work
 
@@ -51,7 +51,7 @@ def test_rows_become_durable_without_being_asked(tmp_path, monkeypatch):
 
 
 def test_stopping_commits_the_rows_handed_over(tmp_path):
-    ledger = Ledger(planned(tmp_path), 0)
+    ledger = planned(tmp_path).ledger(0)
     with pytest.raises(Stopped), ledger.writer(range(24)) as writer:
         writer.add(answers([1, 15]))
         raise Stopped

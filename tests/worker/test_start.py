@@ -75,6 +75,13 @@ def test_a_start_that_may_succeed_next_time_is_tried_again(line):
     assert diagnosed(line) is None
 
 
+def test_a_start_that_was_killed_is_not_blamed_on_an_earlier_exception():
+    diagnosis = Diagnosis()
+    diagnosis.read(CORE + "ImportError: an optional kernel is missing")
+    diagnosis.read(ECHOES[-1].replace("{}", "{'EngineCore': -9}"))
+    assert diagnosis.failed_start() is None
+
+
 DOWNLOADER = """
 import os, pathlib, time
 blobs = pathlib.Path(os.environ["CACHE"], "models--lab--large/blobs")

@@ -1,0 +1,36 @@
+"""Capture on model families whose layers or caches differ from Llama's."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests import families
+from tests.engine.test_embeddings import TEXTS, check
+
+
+# The release lane cannot run the hybrid, whose CPU kernel in vLLM 0.36 is newer than those linked in.
+@pytest.mark.parametrize(
+    ("save", "layer"),
+    [
+        pytest.param(families.save_mixture_of_experts, 1, marks=pytest.mark.release),
+        (families.save_hybrid, -1),
+    ],
+)
+def test_capture_matches_transformers(run_rows, tmp_path, save, layer):
+    model = save(tmp_path / "model")
+    embeddings = {
+        "mean": {"span": "all"},
+        "prompt": {"layer": layer},
+        "last": {"span": "output", "pool": "last"},
+    }
+    job = {
+        "model": {"name": model},
+        "engine": {"max_num_batched_tokens": 64, "max_num_seqs": 4, "max_model_len": 256},
+        "prompt": {"text": "{{ text }}"},
+        "sampling": {"temperature": 0, "max_tokens": 3, "ignore_eos": True},
+        "output": {"include": ["prompt_token_ids", "output_token_ids"]},
+    }
+
+    rows = run_rows(job, [{"text": text} for text in TEXTS[:3]], embeddings=embeddings)
+
+    check(rows, embeddings, AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32))

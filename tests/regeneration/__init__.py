@@ -1,0 +1,1 @@
+"""A package, so that the engine that conftest.py keeps is closed after these modules."""
