@@ -36,8 +36,7 @@ def kept_columns(job: Job, source: pa.Schema) -> list[str]:
 
 def kept_names(job: Job, source: pa.Schema) -> dict[str, str]:
     """Each kept column's name in the output."""
-    added = [*identity_fields(job), *function_fields(job)]
-    added += [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
+    added = [*identity_fields(job), *function_fields(job), *all_stage_fields(job)]
     conversation = [job.output.prefix + job.output.conversation] if job.output.conversation else []
     names = input_names(source, {*(field.name for field in added), *conversation, *_INTERNAL})
     return {name: names[name] for name in kept_columns(job, source)}
@@ -60,6 +59,11 @@ def identity_fields(job: Job) -> list[pa.Field]:
 
 def stage_fields(job: Job, stage: Stage, widths: Widths) -> list[pa.Field]:
     return [pa.field(job.prefix(stage) + name, kind) for name, kind in column_types(job, stage, widths)]
+
+
+def all_stage_fields(job: Job) -> list[pa.Field]:
+    """Before a model is known, so the lengths of vectors are placeholders."""
+    return [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
 
 
 def function_fields(job: Job) -> list[pa.Field]:

@@ -17,7 +17,6 @@ from omni_batch.pipeline.order import Block, Request
 from omni_batch.pipeline.read import Inputs, read_inputs
 from omni_batch.plan import Plan
 from omni_batch.records import Media
-from omni_batch.runner.stage import request_salt
 from omni_batch.store.ledger import INDEX
 
 T = TypeVar("T")
@@ -40,7 +39,7 @@ class InputSample:
 
 
 def read_sample(plan: Plan) -> InputSample:
-    job, salt = plan.job, request_salt(plan, 0)
+    job, salt = plan.job, plan.hashing(0).salt
     rows = job.run.rows_of(plan.source.num_rows)
     max_bytes = min(MAX_BYTES, job.run.lookahead_mb << 20)
     block, kept_bytes = Block(job.stages[0], salt), 0

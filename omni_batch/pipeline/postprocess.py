@@ -1,6 +1,6 @@
 """The columns that follow from a finished row: its conversation written back, then the user's own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,11 @@ def output_function(job: Job, schema: pa.Schema) -> RowFunction | None:
     return RowFunction(
         job.output.function, "output.function", given, may_replace=False, timeout_s=job.run.stall_timeout_s
     )
+
+
+def stored_message(error: RowError, redact: Callable[[str], str]) -> str:
+    """An error can quote its row, and JSON text can hold half of a surrogate pair."""
+    return redact(error.message).encode(errors="backslashreplace").decode()
 
 
 def with_derived(job: Job, schema: pa.Schema, columns: Arrays) -> Arrays:
@@ -86,10 +91,10 @@ def _marked(job: Job, columns: Arrays, refused: Mapping[int, RowError]) -> Array
         emptied |= {job.output.prefix + job.output.conversation} if job.output.conversation else set()
         for name in emptied & columns.keys() - {_own(job, "filtered"), _own(job, "request_hash")}:
             columns[name] = columns[name].take(kept)
-        hide = redactor(job)
-        texts = {
-            "error": {at: hide(e.message).encode(errors="backslashreplace") for at, e in errors.items()},
-            "error_stage": {at: error.stage.encode() for at, error in errors.items()},
+        redact = redactor(job)
+        texts: dict[str, dict[int, str]] = {
+            "error": {at: stored_message(error, redact) for at, error in errors.items()},
+            "error_stage": {at: error.stage for at, error in errors.items()},
         }
         for name, by_place in texts.items():
             causes = pa.array(list(map(by_place.get, places)), pa.string())

@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from omni_batch.backend.messages import Result
 from omni_batch.columns.arrays import result_columns
-from omni_batch.columns.schema import identity_fields, output_schema, stage_fields
+from omni_batch.columns.schema import all_stage_fields, identity_fields, output_schema
 from omni_batch.columns.table import Answer, Widths
 from omni_batch.config import Job, Stage
 from omni_batch.pipeline.order import Request, sampling_option, table_bytes
-from omni_batch.pipeline.postprocess import Arrays, with_derived
+from omni_batch.pipeline.postprocess import Arrays, stored_message, with_derived
 from omni_batch.plan import Plan
 from omni_batch.records import Filtered
 from omni_batch.secrets import redactor
@@ -93,7 +93,7 @@ def output_table(
     columns |= {sample.name: pa.array(samples, sample.type), **own}
     if number < len(job.stages) - 1:
         return pa.table({name: columns[name] for name in (INDEX, sample.name, *own)})
-    added = [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
+    added = all_stage_fields(job)
     schema = output_schema(
         job, plan.source.schema, [field.with_type(columns[field.name].type) for field in added]
     )
@@ -106,8 +106,7 @@ def _samples(stage: Stage, request: Request, result: Result, redact: Callable[[s
     samples = result.samples
     if result.error:
         count = sampling_option(stage, request.prompt, "n")
-        # An error can quote its row, and JSON text can hold half of a surrogate pair.
-        message = redact(result.error.message).encode(errors="backslashreplace").decode()
+        message = stored_message(result.error, redact)
         is_filtered = isinstance(result.error, Filtered)
         outcome = (
             Answer(filtered=True) if is_filtered else Answer(error=message, error_stage=result.error.stage)

@@ -1,7 +1,7 @@
 """What can be found wrong with a job from its source's columns alone."""
 
-from omni_batch.columns.schema import output_schema, stage_fields
-from omni_batch.columns.table import OPTIONAL, Widths
+from omni_batch.columns.schema import all_stage_fields, output_schema
+from omni_batch.columns.table import OPTIONAL
 from omni_batch.config import Job
 from omni_batch.errors import JobError, suggest
 from omni_batch.pipeline.postprocess import output_function
@@ -19,7 +19,7 @@ def check_columns(job: Job, source: Source) -> None:
                 f"output.include: expected {', '.join(OPTIONAL)}; found {name!r}.{suggest(name, OPTIONAL)}"
             )
     check_reuse(job)
-    added = [field for stage in job.stages for field in stage_fields(job, stage, Widths())]
+    added = all_stage_fields(job)
     # An empty JSON file or list has no columns to check the prompts against.
     for number in range(len(job.stages) if source.num_rows or source.schema.names else 0):
         prompt_builder(job, number, source.schema)

@@ -73,11 +73,6 @@ def run_stage(
                 loop.commit()
 
 
-def request_salt(plan: Plan, number: int) -> bytes:
-    """What a stage adds to the hash of each of its requests."""
-    return plan.hashing(number).salt
-
-
 def _seed_identities(plan: Plan, number: int, copier: Copier | None) -> Callable[[list[Request]], list[str]]:
     """The text that each request's seeds are made from, which no other answer's seeds share."""
     common = f":stage {number}" if number else ""
