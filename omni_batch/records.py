@@ -62,6 +62,7 @@ class Prompt:
     embeds: Tensor | None = None
     media: tuple[Media, ...] = ()
     text_pair: str | None = None
+    continuations: tuple[str, ...] | None = None  # texts to score, each as what follows the prompt
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     sampling: dict[str, Any] | None = None  # over the job's, with the same keys

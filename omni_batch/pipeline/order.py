@@ -62,7 +62,8 @@ def request_digest(prompt: Prompt, salt: bytes) -> tuple[str, int]:
     media = [(each.modality, each.digest or each.location, each.is_embedding) for each in prompt.media]
     parts = (prompt.messages, prompt.text, prompt.token_ids, prompt.embeds, prompt.text_pair, media)
     options = (prompt.tools, prompt.chat_template_kwargs, prompt.sampling, prompt.adapter, prompt.extras)
-    encoded = msgspec.msgpack.encode((parts, options), enc_hook=repr)
+    scored = () if prompt.continuations is None else (prompt.continuations,)  # stored hashes stay valid
+    encoded = msgspec.msgpack.encode((parts, options, *scored), enc_hook=repr)
     return blake3(salt).update(encoded).hexdigest(16), len(encoded)
 
 
