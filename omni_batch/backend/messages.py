@@ -1,6 +1,6 @@
 """What the runner and its backend tell each other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -71,12 +71,19 @@ class Launch:
 
     engine: EngineSpec
     settings: StageSettings
-    later: list[
-        StageSettings
-    ]  # checked now, so that a wrong last stage does not wait for the first to finish
+    later: list[StageSettings]  # checked now, so that a mistake in the last stage is found at once
     rows: int  # about how many are to come
     memory_bytes: int  # this worker's share of the machine
     window_bytes: int
+
+
+class ClipPiece(NamedTuple):
+    """A stretch of one of a row's clips, short enough for the model to transcribe."""
+
+    clip: int  # index into the prompt's media
+    start: int  # in samples, at the model's rate
+    stop: int
+    language_token: int | None = None  # that the model detected in the row's first piece
 
 
 class Work(NamedTuple):
@@ -85,6 +92,7 @@ class Work(NamedTuple):
     request_id: int
     prompt: Prompt
     identity: str  # of its row; seeds come from this
+    piece: ClipPiece | None = None  # to transcribe; by default the first
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +102,7 @@ class Result:
     request_id: int
     samples: list[Answer] = field(default_factory=list)
     error: RowError | None = None
+    remaining: Sequence[ClipPiece] = ()  # of a long clip, whose first piece `samples` answer
 
 
 @dataclass(frozen=True)
@@ -103,3 +112,6 @@ class Report:
     results: list[Result]
     waited_s: float = 0  # since the last report, with nothing to compute
     again: list[int] = field(default_factory=list)  # requests to render once more, for a try with no cache
+    # Since the last report: `steps`, and `stepped` requests in them; `prompt_tokens`, and `cached_tokens`
+    # among them; `preemptions`.
+    load: Mapping[str, int] = field(default_factory=dict)

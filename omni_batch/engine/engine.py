@@ -13,13 +13,13 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from omni_batch.backend.messages import Launch, Report, Result, StageSettings
 from omni_batch.engine.adapters import load_adapters
 from omni_batch.engine.capture import KEEP_STATES
+from omni_batch.engine.load import Load
 from omni_batch.engine.media_cache import MediaSender
 from omni_batch.engine.outputs import Outputs
 from omni_batch.engine.parameters import Parameters
 from omni_batch.engine.ranks import check_ranks_agree
 from omni_batch.engine.reasoning import reasoning_of
 from omni_batch.engine.render import Rendered
-from omni_batch.engine.speech import with_decoder_tokens
 from omni_batch.errors import RowError, RunError
 from omni_batch.omni import OmniProcessor
 
@@ -40,9 +40,8 @@ class Flight:
 class Engine:
     def __init__(self, launch: Launch, renderer: Any) -> None:
         self._renderer = renderer
-        self._llm = LLMEngine.from_vllm_config(
-            renderer.config, UsageContext.LLM_CLASS, disable_log_stats=True
-        )
+        self._llm = LLMEngine.from_vllm_config(renderer.config, UsageContext.LLM_CLASS)
+        self._load = Load(self._llm)
         OmniProcessor.install(self._llm)
         check_ranks_agree(self._llm, launch.engine.layers)
         self._media = MediaSender(self._llm)
@@ -94,6 +93,7 @@ class Engine:
                 raise RuntimeError("the engine was told to shut down")
             flight, place = self._running.pop(output.request_id)
             flight.outputs[place] = output
+            self._load.note_finished(output)
             flight.unfinished -= 1
             if flight.unfinished:
                 continue
@@ -123,14 +123,13 @@ class Engine:
             again.append(flight.request.request_id)
         self._retrying.update(again)
         self._retrying.difference_update(result.request_id for result in results)
-        return Report(results, again=again)
+        return Report(results, again=again, load=self._load.take())
 
     def _engine_requests(self, flight: Flight) -> list[tuple[dict[str, Any], Any]]:
         request = flight.request
         if slot := request.language:
-            first = request.pieces[0]
-            opening = with_decoder_tokens(first, first["decoder_prompt"]["prompt_token_ids"][: slot.position])
-            return [(opening, SamplingParams(temperature=0, max_tokens=1, allowed_token_ids=slot.token_ids))]
+            choice = SamplingParams(temperature=0, max_tokens=1, allowed_token_ids=slot.token_ids)
+            return [(slot.question(request.pieces[0]), choice)]
         samples = self._parameters.for_row(request.sampling, request.identity)
         if self._reasoning:
             for params in samples:
@@ -171,14 +170,13 @@ class Engine:
             raise
 
     def _transcribe(self, flight: Flight) -> None:
-        """Put the language that the model chose into each piece, and send the row in again."""
+        """Put the language that the model chose into the prompt, and send the row in again."""
         request = flight.request
         assert request.language is not None
         self._take(self._spans(flight))
-        for index, piece in enumerate(request.pieces):
-            tokens = list(piece["decoder_prompt"]["prompt_token_ids"])
-            tokens[request.language.position] = flight.outputs[0].outputs[0].token_ids[0]
-            request.pieces[index] = with_decoder_tokens(piece, tokens)
+        token = flight.outputs[0].outputs[0].token_ids[0]
+        request.pieces = [request.language.filled(request.pieces[0], token)]
+        request.remaining = [piece._replace(language_token=token) for piece in request.remaining]
         request.language = None
         self.add(request)
 
@@ -217,7 +215,7 @@ class Engine:
             return Result(request.request_id, error=RowError("engine", cause))
         for sample in samples:
             sample.truncated = request.truncated
-        return Result(request.request_id, samples)
+        return Result(request.request_id, samples, remaining=request.remaining)
 
 
 def _finish_reason(output: Any) -> str | None:

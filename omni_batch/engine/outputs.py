@@ -6,14 +6,13 @@ import numpy as np
 from vllm import PoolingRequestOutput, RequestOutput, SamplingParams
 
 from omni_batch.backend.messages import StageSettings
+from omni_batch.columns.embeddings import finished_embedding
 from omni_batch.columns.table import Answer
-from omni_batch.config import Embedding
 from omni_batch.engine.media import encoder_column_width, encoder_width
 from omni_batch.engine.parameters import model_for_tasks
 from omni_batch.engine.reasoning import Arguments, Reasoning
 from omni_batch.engine.speech import transcript
 from omni_batch.errors import RowError
-from omni_batch.tasks import unit
 
 
 class Outputs:
@@ -25,7 +24,7 @@ class Outputs:
         self, outputs: list[Any], captures: list[dict[str, Any]], params: Any, arguments: Arguments
     ) -> Answer:
         generates = self._stage.kind.generates
-        answer = self._generated(outputs, params, arguments) if generates else self._pooled(outputs)
+        answer = self._generated(outputs[0], params, arguments) if generates else self._pooled(outputs)
         answer.num_prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
         if "prompt_token_ids" in self._include:
             answer.prompt_token_ids = [token for output in outputs for token in output.prompt_token_ids]
@@ -34,14 +33,16 @@ class Outputs:
                 getattr(output, "prompt", None) or self._renderer.tokenizer.decode(output.prompt_token_ids)
                 for output in outputs
             )
-        if self._stage.embeddings:
+        if self._stage.embeddings and self._stage.prompt.transcribes:
+            answer.embeddings = captures[0]  # to be finished once all of the clip's pieces are in
+        elif self._stage.embeddings:
             answer.embeddings = {name: self._embedding(name, captures) for name in self._stage.embeddings}
         return answer
 
     def _embedding(self, name: str, captures: list[dict[str, Any]]) -> Any:
         embedding = self._stage.embeddings[name]
-        items = _items(name, embedding, [capture[name] for capture in captures])
-        return [self._widened(name, item) for item in items] if embedding.of == "encoder" else items[0]
+        value = finished_embedding(name, embedding, [capture[name] for capture in captures])
+        return [self._widened(name, item) for item in value] if embedding.of == "encoder" else value
 
     def _widened(self, name: str, item: np.ndarray) -> np.ndarray:
         """Beside stacked image features, audio has zeros for the further layers, as it has in the model."""
@@ -51,37 +52,24 @@ class Outputs:
             raise RowError("engine", f"embedding {name!r}: this model's encoder is not {width} wide")
         return np.pad(item, [(0, 0)] * (item.ndim - 1) + [(0, width - item.shape[-1])])
 
-    def _generated(
-        self, outputs: list[RequestOutput], params: SamplingParams, arguments: Arguments
-    ) -> Answer:
-        pieces = [output.outputs[0] for output in outputs]
-        reasons = [piece.finish_reason for piece in pieces]
-        if "error" in reasons:
+    def _generated(self, output: RequestOutput, params: SamplingParams, arguments: Arguments) -> Answer:
+        (sample,) = output.outputs
+        if sample.finish_reason == "error":
             raise RowError("engine", "the engine could not finish the request; its log says why")
-        token_ids = [token for piece in pieces for token in piece.token_ids]
-        text, reasoning = pieces[0].text, None
+        text, reasoning, token_ids = sample.text, None, list(sample.token_ids)
         if self._stage.prompt.transcribes:
-            text = transcript(self._renderer.model_config, [piece.text for piece in pieces])
+            text = transcript(self._renderer.model_config, text)
         if self._reasoning:
-            reasoning, text = self._reasoning.split(text, token_ids, outputs[0].prompt_token_ids, arguments)
-        answer = Answer(
-            generation=text,
-            finish_reason=next((reason for reason in reasons if reason != "stop"), "stop"),
-            reasoning=reasoning,
-            num_output_tokens=len(token_ids),
-        )
+            reasoning, text = self._reasoning.split(text, token_ids, output.prompt_token_ids, arguments)
+        answer = Answer(text, sample.finish_reason, reasoning=reasoning, num_output_tokens=len(token_ids))
         if "output_token_ids" in self._include:
             answer.output_token_ids = token_ids
         if "logprobs" in self._include:
-            answer.logprobs = [
-                row for each in pieces for row in _logprobs(each.token_ids, each.logprobs, params.logprobs)
-            ]
+            answer.logprobs = _logprobs(token_ids, sample.logprobs, params.logprobs)
         if "prompt_logprobs" in self._include:
-            answer.prompt_logprobs = [
-                row
-                for each in outputs
-                for row in _logprobs(each.prompt_token_ids, each.prompt_logprobs, params.prompt_logprobs)
-            ]
+            answer.prompt_logprobs = _logprobs(
+                output.prompt_token_ids, output.prompt_logprobs, params.prompt_logprobs
+            )
         return answer
 
     def _pooled(self, outputs: list[PoolingRequestOutput]) -> Answer:
@@ -110,33 +98,3 @@ def _logprobs(token_ids: list[int], positions: Any, likeliest: int | None) -> li
         top = ranked if likeliest == -1 else ranked[:likeliest]
         rows.append(entry(token_id, candidates[token_id]) | {"top": top})
     return rows
-
-
-def _items(name: str, embedding: Embedding, pieces: list[list[tuple[int, bytes, int]]]) -> list[Any]:
-    """Each piece holds (positions, float32 bytes, width): once for `hidden`, once an item for `encoder`."""
-    return [
-        _joined(
-            name,
-            embedding,
-            [
-                (count, np.frombuffer(data, np.float32).reshape(-1, width))
-                for count, data, width in item
-                if count
-            ],
-        )
-        for item in zip(*pieces, strict=True)
-    ]
-
-
-def _joined(name: str, embedding: Embedding, pieces: list[tuple[int, np.ndarray]]) -> np.ndarray | None:
-    if not pieces:
-        return None
-    counts, arrays = zip(*pieces, strict=True)
-    value = np.concatenate(arrays)
-    if embedding.pool != "none":
-        value = value[-1] if embedding.pool == "last" or len(value) == 1 else np.average(value, 0, counts)
-    with np.errstate(over="ignore"):
-        value = (unit(value) if embedding.normalize else value).astype(embedding.dtype)
-    if not np.isfinite(value).all():
-        raise RowError("engine", f"embedding {name!r} is not finite as {embedding.dtype}")
-    return value

@@ -19,7 +19,7 @@ from vllm.utils.jsontree import json_iter_leaves
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
-from omni_batch.backend.messages import StageSettings, Work
+from omni_batch.backend.messages import ClipPiece, StageSettings, Work
 from omni_batch.engine.long_text import shortened
 from omni_batch.engine.media import MediaLoader
 from omni_batch.engine.media_checks import ClipCheck, check_placeholders
@@ -44,7 +44,7 @@ TENSOR_REDUCERS: dict[type, Callable[[Any], Any]] = {
 
 @dataclass(slots=True)
 class Rendered:
-    """A rendered row. It has several pieces when a clip was split, or when two texts are compared."""
+    """A rendered row. It has several pieces when two texts are compared."""
 
     request_id: int
     identity: str
@@ -53,7 +53,8 @@ class Rendered:
     priority: int
     pieces: list[dict[str, Any]] = field(default_factory=list)
     truncated: bool = False
-    language: LanguageSlot | None = None
+    language: LanguageSlot | None = None  # for the model to fill, before it transcribes
+    remaining: list[ClipPiece] = field(default_factory=list)  # of a long clip, after this first piece
     template_arguments: dict[str, Any] | None = None
     num_bytes: int = 0  # of one sample, without its media
     samples: int = 1
@@ -97,7 +98,7 @@ class RowRenderer:
         self._renderer = renderer
         self._context = context or (lambda: renderer.model_config.max_model_len)
         self._model: ModelConfig = renderer.model_config
-        self._media = MediaLoader(renderer, allowance)
+        self._media, self._allowance = MediaLoader(renderer, allowance), allowance
         self._check_clips = ClipCheck()
         self._template_checks: dict[str | None, TemplateCheck] = {}
         self._transcribers: dict[str | None, Transcriber] = {}
@@ -113,12 +114,12 @@ class RowRenderer:
         cv2.setNumThreads(1)
 
     def render(self, settings: StageSettings, works: list[Work]) -> Iterator[Rendered | RowError]:
-        for request_id, prompt, identity in works:
+        for request_id, prompt, identity, piece in works:
             adapter = prompt.adapter or settings.stage.model.adapter
             request = Rendered(request_id, identity, prompt.sampling, adapter, prompt.priority)
             request.template_arguments = prompt.chat_template_kwargs
             try:
-                self._fill(request, settings, prompt)
+                self._fill(request, settings, prompt, piece)
                 samples = (settings.stage.sampling | (prompt.sampling or {})).get("n")
                 request.samples = samples if type(samples) is int else 1
                 _measure(request)
@@ -130,6 +131,8 @@ class RowRenderer:
             except Exception as error:  # templates and processors raise anything at all
                 yield RowError("render", f"{type(error).__name__}: {error}"[:MAX_MESSAGE_CHARS])
         self._media.forget()
+        for transcriber in self._transcribers.values():
+            transcriber.forget()
 
     def chat(self, settings: StageSettings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:
         params = self._chat_params(settings.stage.prompt.chat_template, prompt)
@@ -157,7 +160,9 @@ class RowRenderer:
         _, rendered = self._renderer.render_messages(prompt.messages, self._chat_params(template, prompt))
         return rendered.get("prompt") or self._renderer.tokenizer.decode(rendered["prompt_token_ids"])
 
-    def _fill(self, request: Rendered, settings: StageSettings, prompt: Prompt) -> None:
+    def _fill(
+        self, request: Rendered, settings: StageSettings, prompt: Prompt, clip_piece: ClipPiece | None
+    ) -> None:
         config, adapters = settings.stage.prompt, settings.stage.model.adapters
         if (name := request.adapter) is not None and name not in adapters:
             raise RowError("validate", f"adapter {name!r} is not in model.adapters.{suggest(name, adapters)}")
@@ -165,12 +170,7 @@ class RowRenderer:
         if "mm_processor_kwargs" in extras:
             extras["mm_processor_kwargs"] = unpack(extras["mm_processor_kwargs"])
         if config.transcribes:
-            if config.language not in self._transcribers:
-                self._transcribers[config.language] = Transcriber(self._renderer, config.language)
-            transcriber = self._transcribers[config.language]
-            self._media.forget()
-            request.pieces = transcriber.render(prompt, extras, settings.limits, self._media.reserve)
-            request.language = transcriber.language_slot(request.pieces[0])
+            self._transcription(request, settings, prompt, clip_piece, extras)
             return
         prompt = shortened(prompt, self._renderer.tokenizer, self._model.max_model_len, config.truncate)
         if prompt.media:
@@ -189,6 +189,19 @@ class RowRenderer:
             if prompt.media:
                 check_placeholders(piece, extras["multi_modal_data"])
                 self._check_clips(piece, extras, render)
+
+    def _transcription(
+        self, request: Rendered, settings: StageSettings, prompt: Prompt, piece: ClipPiece | None, extras: Any
+    ) -> None:
+        language = settings.stage.prompt.language
+        if language not in self._transcribers:
+            self._transcribers[language] = Transcriber(self._renderer, language, self._allowance)
+        transcriber = self._transcribers[language]
+        if piece is None:
+            piece, *request.remaining = transcriber.split(prompt, settings.limits)
+        request.pieces = [transcriber.render(prompt, piece, extras, settings.limits)]
+        if piece.language_token is None:
+            request.language = transcriber.language_slot(request.pieces[0])
 
     def _within_context(self, request: Rendered, settings: StageSettings, prompt: Prompt, extras: Any) -> Any:
         chat = prompt.messages is not None

@@ -58,7 +58,7 @@ def _summary(
     job = plan.job
     hide = redactor(job)
     stages = [*(plan.ledger(number).progress() for number in range(len(job.stages) - 1)), last]
-    figures = {"rows_computed": 0, "rows_reused": 0, "timings": {}, **redact_values(run, hide)}
+    figures = {"rows_computed": 0, "rows_reused": 0, "timings": {}, "engine": {}, **redact_values(run, hide)}
     status = figures.pop("status")
     if is_complete:
         too_many = last.errors / max(last.rows, 1) > job.run.max_error_rate

@@ -1,58 +1,29 @@
 """`prompt.regenerate: all`: a conversation's answers, one request after another."""
 
-from collections import deque
 from dataclasses import replace
 
 import msgspec
 
-from omni_batch.backend.messages import Result, Work
+from omni_batch.backend.messages import Result
 from omni_batch.columns.table import Answer
 from omni_batch.config import Stage
 from omni_batch.errors import RowError
-from omni_batch.pipeline.order import Request, sampling_option
-from omni_batch.pipeline.results import Finished
+from omni_batch.pipeline.groups import Step, Steps, with_totals
 from omni_batch.records import Prompt
 
 
-class Turns:
+def turn_by_turn(stage: Stage, prompt: Prompt) -> Steps:
     """An earlier answer that is yet to be made is a message whose content is None."""
-
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self._in_sequence = stage, stage.prompt.regenerate == "all"
-        self._answered: dict[int, list[Answer]] = {}  # by request id
-        self.waiting: deque[list[Request]] = deque()  # batches of next turns, to be sent before new rows
-
-    def work(self, request: Request, identity: str) -> Work:
-        if not self._in_sequence:
-            return Work(request.id, request.valid_prompt, identity)
-        turn = len(self._answered.get(request.id, ()))
-        return Work(
-            request.id, next_request(request.valid_prompt), f"{identity}:{turn}" if turn else identity
-        )
-
-    def advance(self, answered: Finished) -> Finished:
-        """The rows that are whole or have failed. The others go on to their next turn."""
-        if not self._in_sequence:
-            return answered
-        finished, going_on = [], []
-        for request, result in answered:
-            samples = [*self._answered.pop(request.id, ()), *result.samples]
-            if result.error:
-                finished.append((request, result))
-            elif sampling_option(self._stage, request.valid_prompt, "n", 1) != 1:
-                error = RowError("validate", "prompt.regenerate=all gives a row one sample, so n must be 1.")
-                finished.append((request, Result(request.id, error=error)))
-            elif (place := _first_open(request.valid_prompt)) is None:
-                finished.append((request, Result(request.id, [_merged(samples)])))
-            else:
-                prompt = _filled(request.valid_prompt, place, samples[-1].generation or "")
-                going_on.append(
-                    Request(prompt, request.positions, request.digest, request.num_bytes, request.carried)
-                )
-                self._answered[going_on[-1].id] = samples
-        if going_on:
-            self.waiting.append(going_on)
-        return finished
+    turns: list[Answer] = []
+    while True:
+        (result,) = yield [Step(next_request(prompt), f":{len(turns)}" if turns else "")]
+        if len(result.samples) != 1:
+            error = RowError("validate", "prompt.regenerate=all gives a row one sample, so n must be 1.")
+            return Result(result.request_id, error=error)
+        turns += result.samples
+        if (place := _first_open(prompt)) is None:
+            return Result(result.request_id, [_merged(turns)])
+        prompt = _filled(prompt, place, turns[-1].generation or "")
 
 
 def next_request(prompt: Prompt) -> Prompt:
@@ -75,12 +46,4 @@ def _filled(prompt: Prompt, place: int, answer: str) -> Prompt:
 
 
 def _merged(turns: list[Answer]) -> Answer:
-    """The last turn's answer, with the counts and flags of them all."""
-    return msgspec.structs.replace(
-        turns[-1],
-        answers=[turn.generation for turn in turns],
-        finish_reason=next((turn.finish_reason for turn in turns if turn.finish_reason != "stop"), "stop"),
-        truncated=any(turn.truncated for turn in turns),
-        num_prompt_tokens=sum(turn.num_prompt_tokens or 0 for turn in turns),
-        num_output_tokens=sum(turn.num_output_tokens or 0 for turn in turns),
-    )
+    return msgspec.structs.replace(with_totals(turns), answers=[turn.generation for turn in turns])

@@ -9,7 +9,7 @@ from omni_batch.backend.protocol import Backend, BackendLost
 from omni_batch.columns.table import Widths
 from omni_batch.errors import RunError
 from omni_batch.pipeline.feed import Feed
-from omni_batch.pipeline.multi_turn import Turns
+from omni_batch.pipeline.groups import Groups
 from omni_batch.pipeline.order import Request, rebatched
 from omni_batch.pipeline.results import Finished
 from omni_batch.records import Prompt
@@ -28,12 +28,12 @@ class Loop:
         start_backend: Callable[[], Backend],
         identities: Callable[[list[Request]], list[str]],
         commit: Callable[[Widths, Finished], None],
-        turns: Turns,
+        groups: Groups,
         recovery: Recovery,
         meter: Meter,
     ) -> None:
         self._start_backend, self._identities, self._commit = start_backend, identities, commit
-        self._turns, self._recovery, self._meter = turns, recovery, meter
+        self._groups, self._recovery, self._meter = groups, recovery, meter
         self._backend = start_backend()
         self._in_flight: dict[int, Request] = {}
         self._finished: Finished = []
@@ -46,7 +46,7 @@ class Loop:
             not feed.exhausted
             or self._in_flight
             or recovery.has_work
-            or self._turns.waiting
+            or self._groups.waiting
             or not self._backend.widths
         ):
             self._dispatch()
@@ -79,16 +79,17 @@ class Loop:
 
     def _fresh(self, widths: Widths) -> list[Request] | None:
         """Requests that have not been sent before."""
-        if self._turns.waiting:
-            return self._turns.waiting.popleft()
-        return self._feed.get(widths, not (self._in_flight or self._finished))
+        if self._groups.waiting:
+            return self._groups.waiting.popleft()
+        rows = self._feed.get(widths, not (self._in_flight or self._finished))
+        return rows and self._groups.begin(rows)
 
     def _submit(self, batch: list[Request]) -> None:
         works = []
         for request, identity in zip(batch, self._identities(batch), strict=True):
             if isinstance(request.prompt, Prompt):
                 self._in_flight[request.id] = request
-                works.append(self._turns.work(request, identity))
+                works.append(self._groups.work(request, identity))
             else:
                 self._finish([(request, Result(request.id, error=request.prompt))])
         if works:
@@ -97,11 +98,12 @@ class Loop:
     def _collect(self, timeout_s: float) -> None:
         for report in self._backend.poll(timeout_s, expecting=bool(self._in_flight)):
             self._meter.note_wait(report.waited_s, "render" if self._backend.is_rendering else "read")
+            self._meter.note_load(report.load)
             answered = [(self._in_flight.pop(result.request_id), result) for result in report.results]
-            finished = self._turns.advance(answered)
-            self._finish([(request, result) for request, result in finished if request.positions])
             if good := next((request for request, result in answered if result.error is None), None):
-                self._finish(self._recovery.note_success(good))
+                answered += self._recovery.note_success(good)
+            finished = self._groups.advance(answered)
+            self._finish([(request, result) for request, result in finished if request.positions])
 
     def _finish(self, finished: Finished) -> None:
         self._feed.admission.note_results(finished)

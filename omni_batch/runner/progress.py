@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -84,6 +84,9 @@ class Meter:
         self._waited["write"] += for_write
         self._waited[stage] += seconds - for_write
 
+    def note_load(self, load: Mapping[str, int]) -> None:
+        self._counts.update(load)
+
     def note_restart(self, cause: str) -> None:
         self._counts["restarts"] += 1
         self._say(f"{cause}; restarting the worker")
@@ -142,7 +145,15 @@ class Meter:
             **{key: self._counts[key] for key in counts},
             "replica_failures": self._replica_failures,
             "timings": timings,
+            "engine": {
+                "cache_hit_rate": self._ratio("cached_tokens", "prompt_tokens"),
+                "mean_batch_size": self._ratio("stepped", "steps"),
+                "preemptions": self._counts["preemptions"],
+            },
         }
+
+    def _ratio(self, part: str, whole: str) -> float | None:
+        return round(self._counts[part] / self._counts[whole], 4) if self._counts[whole] else None
 
     @property
     def _done(self) -> int:

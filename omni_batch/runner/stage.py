@@ -8,10 +8,13 @@ from itertools import chain
 import numpy as np
 
 from omni_batch.columns.table import Widths
+from omni_batch.config import Stage
 from omni_batch.functions.main_thread import serving
 from omni_batch.io.budget import Budget
 from omni_batch.pipeline.feed import Feed
-from omni_batch.pipeline.multi_turn import Turns
+from omni_batch.pipeline.groups import Groups
+from omni_batch.pipeline.long_clips import piece_by_piece
+from omni_batch.pipeline.multi_turn import turn_by_turn
 from omni_batch.pipeline.order import Request
 from omni_batch.pipeline.read import read_inputs
 from omni_batch.pipeline.results import Finished, results_tables, row_identities
@@ -59,7 +62,7 @@ def run_stage(
             return worker
 
         recovery = Recovery(job.run.max_restarts, harmless_prompt(stage) if meter.successes else None)
-        loop = Loop(start_worker, identities, commit, Turns(stage), recovery, meter)
+        loop = Loop(start_worker, identities, commit, _groups(stage), recovery, meter)
         with (
             serving() as run_functions,
             closing(_feed(plan, number, rows, chain([first], pending), budget)) as feed,
@@ -71,6 +74,12 @@ def run_stage(
                 raise
             finally:
                 loop.commit()
+
+
+def _groups(stage: Stage) -> Groups:
+    if stage.prompt.transcribes:
+        return Groups(stage, piece_by_piece)
+    return Groups(stage, turn_by_turn if stage.prompt.regenerate == "all" else None)
 
 
 def _seed_identities(plan: Plan, number: int, copier: Copier | None) -> Callable[[list[Request]], list[str]]:

@@ -127,5 +127,4 @@ def test_english_only_whisper_gets_no_language_or_task_token(tmp_path):
         request.pieces[0]["decoder_prompt"]["prompt_token_ids"]
     )
     assert tokens == ["<|startoftranscript|>", "<|notimestamps|>"] and request.language is None
-    pieces = [" One.", "", " Two.", "\u4e09\u3002", "\u56db", " \ud55c", " \uad6d"]
-    assert transcript(ours.renderer.model_config, pieces) == "One. Two.\u4e09\u3002\u56db\ud55c \uad6d"
+    assert transcript(ours.renderer.model_config, " One.") == "One."

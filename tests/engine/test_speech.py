@@ -41,8 +41,11 @@ def test_long_stereo_and_broken_clips(run_rows):
     assert len(long) > 32 * 48_000
     data = [wav(np.stack([long, long], 1), 48_000), b"not audio", None]
 
-    joined, broken, missing = run_rows(JOB, [{"audio": each} for each in data])
+    output = {"include": ["prompt_token_ids"]}
+    joined, broken, missing = run_rows(JOB, [{"audio": each} for each in data], output=output)
 
+    assert joined["prompt_token_ids"] == 2 * joined["prompt_token_ids"][:4]  # in the first piece's language
+    assert (run_rows.summary["rows_computed"], joined["num_prompt_tokens"]) == (1, 8)
     assert "morning" in joined["generation"] and "window" in joined["generation"]
     assert (broken["error_stage"], missing["error_stage"]) == ("decode", "read")
 

@@ -10,7 +10,8 @@ from omni_batch.backend.protocol import BackendLost
 from omni_batch.columns.table import Answer, Widths
 from omni_batch.config import Stage
 from omni_batch.errors import RowError
-from omni_batch.pipeline.multi_turn import Turns
+from omni_batch.pipeline.groups import Groups
+from omni_batch.pipeline.multi_turn import turn_by_turn
 from omni_batch.pipeline.order import Request
 from omni_batch.records import Prompt
 from omni_batch.runner.loop import Loop
@@ -56,7 +57,7 @@ def test_each_row_is_committed_once_and_whole_wherever_the_backend_is_lost(losse
         lambda: Scripted(polls, losses),
         lambda batch: [""] * len(batch),
         lambda widths, finished: committed.extend(finished),
-        Turns(stage),
+        Groups(stage, turn_by_turn),
         Recovery(8),
         mock.Mock(),
     )
