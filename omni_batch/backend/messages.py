@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+import msgspec
+
 from omni_batch.columns.table import Answer
 from omni_batch.config import Limits, ModelConfig, Stage
 from omni_batch.errors import RowError
@@ -95,12 +97,11 @@ class Work(NamedTuple):
     piece: ClipPiece | None = None  # to transcribe; by default the first
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
+class Result(msgspec.Struct, frozen=True, gc=False):
     """What became of a prompt: an answer for each sample, or an error."""
 
     request_id: int
-    samples: list[Answer] = field(default_factory=list)
+    samples: list[Answer] = msgspec.field(default_factory=list)
     error: RowError | None = None
     remaining: Sequence[ClipPiece] = ()  # of a long clip, whose first piece `samples` answer
 

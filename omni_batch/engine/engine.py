@@ -48,6 +48,7 @@ class Engine:
         self._to_core, self._llm.engine_core.add_request = self._llm.engine_core.add_request, self._send
         self._adapters = load_adapters(self._llm, launch.engine)
         self._ids = map(str, itertools.count())
+        self._llm.input_processor.assign_request_id = _keep_id
         self._running: dict[str, tuple[Flight, int]] = {}
         self._finished: list[Flight] = []
         self._refused: list[Result] = []
@@ -216,6 +217,11 @@ class Engine:
         for sample in samples:
             sample.truncated = request.truncated
         return Result(request.request_id, samples, remaining=request.remaining)
+
+
+def _keep_id(engine_request: Any) -> None:
+    """Ours are unique already, and vLLM's random suffix costs a system call for each."""
+    engine_request.external_req_id = engine_request.request_id
 
 
 def _finish_reason(output: Any) -> str | None:

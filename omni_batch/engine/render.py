@@ -4,12 +4,14 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import cv2
+import msgspec
 import torch
+from msgspec import field
 from vllm.config import ModelConfig
 from vllm.inputs import split_enc_dec_input
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -24,6 +26,7 @@ from omni_batch.engine.long_text import shortened
 from omni_batch.engine.media import MediaLoader
 from omni_batch.engine.media_checks import ClipCheck, check_placeholders
 from omni_batch.engine.parameters import has_labels
+from omni_batch.engine.short_texts import tokenized_together
 from omni_batch.engine.speech import LanguageSlot, Transcriber
 from omni_batch.engine.template_check import TemplateCheck
 from omni_batch.errors import RowError, suggest
@@ -42,8 +45,7 @@ TENSOR_REDUCERS: dict[type, Callable[[Any], Any]] = {
 }
 
 
-@dataclass(slots=True)
-class Rendered:
+class Rendered(msgspec.Struct, gc=False):
     """A rendered row. It has several pieces when two texts are compared."""
 
     request_id: int
@@ -100,6 +102,7 @@ class RowRenderer:
         self._model: ModelConfig = renderer.model_config
         self._media, self._allowance = MediaLoader(renderer, allowance), allowance
         self._check_clips = ClipCheck()
+        self._tokenized: dict[str, dict[str, Any]] = {}  # for the current batch
         self._template_checks: dict[str | None, TemplateCheck] = {}
         self._transcribers: dict[str | None, Transcriber] = {}
         # A chat template brings its own start token.
@@ -114,6 +117,9 @@ class RowRenderer:
         cv2.setNumThreads(1)
 
     def render(self, settings: StageSettings, works: list[Work]) -> Iterator[Rendered | RowError]:
+        # Truncation leaves at least half of the context, so it never has to cut these.
+        context = self._context() if settings.stage.prompt.truncate else self._model.max_model_len
+        self._tokenized = tokenized_together(self._renderer, works, context // 2)
         for request_id, prompt, identity, piece in works:
             adapter = prompt.adapter or settings.stage.model.adapter
             request = Rendered(request_id, identity, prompt.sampling, adapter, prompt.priority)
@@ -233,8 +239,10 @@ class RowRenderer:
             "prompt_token_ids": prompt.token_ids,
             "prompt_embeds": prompt.embeds and to_torch(prompt.embeds),
         }
-        raw = {key: value for key, value in given.items() if value is not None} | extras
-        parsed = parse_model_prompt(self._model, raw)
+        raw = {key: value for key, value in given.items() if value is not None}
+        if raw.keys() == {"prompt"} and not prompt.media:
+            raw = self._tokenized.get(prompt.text or "", raw)
+        parsed = parse_model_prompt(self._model, raw | extras)
         return self._renderer.render_cmpl([parsed], tokenizing, skip_mm_cache=True)[0]
 
     def _pair(self, settings: StageSettings, prompt: Prompt, extras: dict[str, Any], tokenizing: Any) -> Any:

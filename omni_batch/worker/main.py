@@ -25,6 +25,8 @@ from omni_batch.worker.environment import decoding_allowance, gathering_s
 from omni_batch.worker.window import Window
 
 REPORT_INTERVAL_S = 0.25
+# Between garbage collections. At Python's 700, every request in flight is walked many times over.
+YOUNG_OBJECTS = 50_000
 
 
 def main(load_engine: Callable[..., Any] | None = None) -> NoReturn:
@@ -79,6 +81,7 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
     control.send(checked_widths(renderer, launch.settings))
     load_processor(renderer)
     gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
     gc.enable()
 
     outboxes = _fork_renderers(renderer, launch, inboxes, control)
