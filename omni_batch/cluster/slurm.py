@@ -18,7 +18,9 @@ from submitit.core.utils import FailedJobError, UncompletedJobError
 
 from omni_batch.cluster.devices import gpus_per_replica
 from omni_batch.config import Job
+from omni_batch.config.function import pickled_with_functions
 from omni_batch.errors import JobError, RunError, Stopped
+from omni_batch.functions import pinned
 from omni_batch.hardware import granted_cores
 from omni_batch.plan import Plan
 from omni_batch.runner.log import LOGS
@@ -29,6 +31,7 @@ from omni_batch.signals import Interrupt
 # out of submitit's files.
 JOB_VARIABLE = "OMNI_BATCH_JOB_SECRET"
 SETUP_VARIABLE = "OMNI_BATCH_SETUP"
+MAX_VARIABLE_BYTES = 127 << 10  # Linux starts no program with a variable of 128 KiB
 CORES_PER_GPU = 8
 WARNING_S = 60  # before the time limit; Slurm may send it up to a minute earlier
 POLL_S = {"slurm": 10.0, "local": 1.0}
@@ -73,13 +76,37 @@ class ArrayTask:
         return submitit.helpers.DelayedSubmission(self)
 
     def _job(self) -> Job:
-        job: Job = pickle.loads(zlib.decompress(base64.b64decode(os.environ.pop(JOB_VARIABLE))))
+        job = unpacked(os.environ.pop(JOB_VARIABLE))
         index, count = map(int, job.run.shard.split("/"))
         shard = f"{index * job.cluster.tasks + self.index}/{count * job.cluster.tasks}"
         # The folder was cleared, if at all, before the array was submitted.
         run = job.run.model_copy(update={"shard": shard, "overwrite": False})
         cluster = job.cluster.model_copy(update={"kind": "local"})
         return job.model_copy(update={"run": run, "cluster": cluster})
+
+
+def packed(job: Job) -> str:
+    """The job with its functions, and the path that finds the modules which they use."""
+
+    def sent(section: Any) -> Any:
+        return section.model_copy(update={"function": section.function and pinned(section.function)})
+
+    stages = [stage.model_copy(update={"prompt": sent(stage.prompt)}) for stage in job.stages]
+    pickled = pickled_with_functions(job.model_copy(update={"stages": stages, "output": sent(job.output)}))
+    text = base64.b64encode(zlib.compress(pickle.dumps((sys.path, pickled)))).decode()
+    if len(text) > MAX_VARIABLE_BYTES:
+        raise JobError(
+            f"cluster: the job takes {len(text) >> 10:,} KiB with the values that its functions use, and "
+            f"Slurm can carry {MAX_VARIABLE_BYTES >> 10}. Move those functions and their data to a module."
+        )
+    return text
+
+
+def unpacked(text: str) -> Job:
+    path, pickled = pickle.loads(zlib.decompress(base64.b64decode(text)))
+    sys.path[:0] = [folder for folder in path if folder not in sys.path]
+    job: Job = pickle.loads(pickled)
+    return job
 
 
 def run_array(plan: Plan, rows: range, meter: SharedMeter, run_job: RunJob) -> None:
@@ -125,7 +152,7 @@ def resources(job: Job) -> dict[str, Any]:
 def _submit(plan: Plan, run_job: RunJob) -> list[Any]:
     job, cluster = plan.job, plan.job.cluster
     beside = Path(plan.folder.local_path, LOGS, "slurm") if plan.folder.local_path else "omni_batch-slurm"
-    os.environ[JOB_VARIABLE] = base64.b64encode(zlib.compress(pickle.dumps(job))).decode()
+    os.environ[JOB_VARIABLE] = packed(job)
     os.environ[SETUP_VARIABLE] = "\n".join(cluster.setup)
     try:
         executor = submitit.AutoExecutor(

@@ -1,6 +1,5 @@
 """Hand a shard to the kind of cluster that its job names."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -30,7 +29,11 @@ def check_cluster(job: Job) -> None:
         local_shares(job, job.cluster.replicas)
     for function in filter(None, (*(stage.prompt.function for stage in job.stages), job.output.function)):
         if not isinstance(function.call, str) and (kind != "local" or local_shares(job, 2)):
-            _check_can_travel(function, kind)
+            _check_can_travel(function)
+    if kind == "slurm":
+        from omni_batch.cluster.slurm import packed
+
+        packed(job)
 
 
 def spread(
@@ -64,15 +67,7 @@ def spread(
     return True
 
 
-def _check_can_travel(function: FunctionConfig, kind: str) -> None:
-    """A Slurm task plans the job again, and must find the very same function by its name."""
-    module, _, name = function.name.partition(":")
-    is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is function.call
-    if kind == "slurm" and not is_importable:
-        raise JobError(
-            f"function: Slurm tasks cannot import {function.name}. Make it a top-level function of a module "
-            "other than the script."
-        )
+def _check_can_travel(function: FunctionConfig) -> None:
     try:
         pickled_with_functions(function)
     except Exception as error:  # whatever it refers to may refuse

@@ -16,8 +16,8 @@ from functools import cache
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
 
 
-def definitions(module_name: str, names: Iterable[str]) -> Iterator[str]:
-    """The statements that define these names in a module of the user's, and those that they use in turn."""
+def definitions(module_name: str, names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Module and text of each statement that defines these names, or what those use in turn."""
     statements_of = cache(_statements)
     pending, seen = [(module_name, set(names))], set[tuple[str, str]]()
     while pending:
@@ -28,7 +28,7 @@ def definitions(module_name: str, names: Iterable[str]) -> Iterator[str]:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 pending += _imported(sys.modules[module_name].__package__, statement, wanted)
             elif not wanted.isdisjoint(_defined_by(statement)):
-                yield ast.unparse(statement)
+                yield module_name, ast.unparse(statement)
                 pending.append((module_name, _names_in(statement)))
 
 
@@ -47,11 +47,15 @@ def _imported(
             yield (name, set(dir(sys.modules[name]))) if name in sys.modules else (origin, {alias.name})
 
 
-def _statements(module_name: str) -> list[ast.stmt]:
-    """Empty for an installed package, whose upgrade should not keep a job from resuming."""
+def user_file(module_name: str) -> str | None:
+    """None for an installed package, whose upgrade should not keep a job from resuming."""
     file = getattr(sys.modules.get(module_name), "__file__", None) or ""
     is_installed = file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
-    if file and not is_installed and module_name.partition(".")[0] != "omni_batch":
+    return file if file and not is_installed and module_name.partition(".")[0] != "omni_batch" else None
+
+
+def _statements(module_name: str) -> list[ast.stmt]:
+    if user_file(module_name):
         with suppress(OSError, TypeError, SyntaxError):
             return ast.parse(inspect.getsource(sys.modules[module_name])).body
     return []

@@ -1,6 +1,7 @@
 """Shards from a scheduler, the choice of cluster, and sweeps."""
 
 import json
+import random
 import subprocess
 import sys
 import threading
@@ -104,6 +105,7 @@ def test_a_function_that_cannot_reach_other_processes_is_refused(job, output):
     lock = threading.Lock()
     with pytest.raises(JobError, match=r"<lambda> cannot be sent"):
         omni_batch.run(job, output={"function": lambda row: lock.locked()}, cluster={"replicas": 2})
-    with pytest.raises(JobError, match=r"Slurm tasks cannot import .*<lambda>"):
-        omni_batch.run(job, output={"function": lambda row: True}, cluster="slurm")
+    table = random.Random(0).randbytes(200_000)
+    with pytest.raises(JobError, match=r"Slurm can carry 127"):
+        omni_batch.run(job, output={"function": lambda row: bool(table)}, cluster="slurm")
     assert not output.exists()
