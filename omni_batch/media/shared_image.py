@@ -33,5 +33,8 @@ class SharedImage(Image.Image):
         return super().__array_interface__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        padded = pa.array(self).flatten().to_numpy().reshape(self.height, self.width, 4)
-        return np.asarray(cv2.cvtColor(padded, cv2.COLOR_RGBA2RGB), dtype)
+        return np.asarray(cv2.cvtColor(self.padded_pixels(), cv2.COLOR_RGBA2RGB), dtype)
+
+    def padded_pixels(self) -> np.ndarray:
+        """Pillow's own memory, which has four bytes a pixel."""
+        return pa.array(self).flatten().to_numpy().reshape(self.height, self.width, 4)
