@@ -1,6 +1,7 @@
 """What an engine needs, and how a machine is divided between several. Nothing here imports torch."""
 
 import os
+import socket
 import subprocess
 from dataclasses import dataclass
 from itertools import takewhile
@@ -20,6 +21,7 @@ class Share:
     sharers: int  # replicas that the machine's memory is divided between
     pinned: tuple[int, ...] = ()
     gpus: tuple[str, ...] = ()  # none where the environment says it already
+    per_gpu: int = 1  # replicas that a GPU's memory is divided between
 
 
 def gpus_per_replica(job: Job) -> int:
@@ -47,14 +49,13 @@ def local_shares(job: Job, most: int) -> list[Share]:
         return []
     width = gpus_per_replica(job)
     gpus = visible_gpus() if width else []
-    if asked and asked * width > len(gpus):
-        raise JobError(
-            f"cluster.replicas: {asked} replicas need {asked * width} GPUs, and {len(gpus)} are visible."
-        )
+    if asked and width > len(gpus):
+        raise JobError(f"cluster.replicas: each replica needs {width} GPUs, and {len(gpus)} are visible.")
+    groups = len(gpus) // width if width else 0
     placed_by_hand = any(names_devices(stage.engine) for stage in job.stages)
     if asked and placed_by_hand:
         raise JobError("engine.device_ids: replicas choose their own. Set CUDA_VISIBLE_DEVICES instead.")
-    count = min(asked or (len(gpus) // width if gpus and not placed_by_hand else 1), most)
+    count = min(asked or (1 if placed_by_hand else groups), most)
     if count < 2:
         return []
     # GPU replicas stay unpinned, since the cores that are near a GPU are not known here.
@@ -65,14 +66,16 @@ def local_shares(job: Job, most: int) -> list[Share]:
             cores=max(granted_cores() // count, 1),
             sharers=count,
             pinned=tuple(cores[index * len(cores) // count : (index + 1) * len(cores) // count]),
-            gpus=tuple(gpus[index * width : (index + 1) * width]),
+            gpus=tuple(gpus[index % groups * width :][:width]) if groups else (),
+            # The same on every GPU, or engines would fit different context lengths.
+            per_gpu=-(-count // groups) if groups else 1,
         )
         for index in range(count)
     ]
 
 
-def replica_environment(share: Share, shard: str) -> dict[str, str]:
-    environment = dict(os.environ, OMNI_BATCH_CORES=str(share.cores))
+def replica_environment(share: Share, shard: str = "") -> dict[str, str]:
+    environment = dict(os.environ, OMNI_BATCH_CORES=str(share.cores), OMNI_BATCH_PER_GPU=str(share.per_gpu))
     if share.gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(share.gpus)
     # vLLM meets its own processes through files and free ports, unless it is told where to start looking.
@@ -80,8 +83,8 @@ def replica_environment(share: Share, shard: str) -> dict[str, str]:
     if share.pinned:  # these were meant for the whole machine
         environment.pop("OMP_NUM_THREADS", None)
         environment.pop("VLLM_CPU_OMP_THREADS_BIND", None)
-    # Each engine takes itself for rank 0 of the compile cache, and home folders are shared between nodes.
-    own = f"replica-{shard.partition('/')[0]}-{share.index}"
+    # Home folders are shared between nodes, and a lock on the compile cache may hold on one node only.
+    own = f"node-{socket.gethostname()}"
     default = os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "vllm")
     root = os.path.join(os.path.expanduser(os.environ.get("VLLM_CACHE_ROOT", default)), own)
     environment["VLLM_CACHE_ROOT"] = root
