@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+_MIN_BYTES_APART = 64 << 10  # a smaller array is cheaper to copy than a system call is
+
 
 class Channel:
-    """Arrays travel beside the pickle, each in one system call that holds no GIL.
+    """Large arrays travel beside the pickle, each in one system call that holds no GIL.
 
     `multiprocessing` would copy them twice more, and take the GIL from the engine every 64 KB.
     """
@@ -26,7 +28,13 @@ class Channel:
     def send(self, message: Any) -> None:
         stream = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
-        pickler = pickle.Pickler(stream, protocol=5, buffer_callback=buffers.append)
+
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if is_large := buffer.raw().nbytes >= _MIN_BYTES_APART:
+                buffers.append(buffer)
+            return not is_large
+
+        pickler = pickle.Pickler(stream, protocol=5, buffer_callback=is_in_band)
         pickler.dispatch_table = self._reducers
         pickler.dump(message)
         parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
