@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -129,3 +130,14 @@ def test_fetching_stops_at_its_limit_and_a_missing_file_is_its_rows_error(tmp_pa
     assert (len(found.requests), found.fetched) == (40, sample.FETCH_THREADS)
     assert "gone.png" in found.requests[0].prompt.message
     assert found.requests[1].prompt.media[0].content == file.getvalue()
+
+
+def test_requests_are_hashed_as_in_a_real_run(tmp_path):
+    pq.write_table(
+        pa.table({"own": ['{"temperature": 0}', '{"temperature": 0.0}']}), tmp_path / "own.parquet"
+    )
+    prompt = {"user": "same", "per_row": {"sampling": "own"}}
+    found = sample.read_sample(
+        planned(tmp_path, source={"path": str(tmp_path / "own.parquet")}, prompt=prompt)
+    )
+    assert [len(request.positions) for request in found.requests] == [2]

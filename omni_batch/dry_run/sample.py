@@ -39,12 +39,12 @@ class InputSample:
 
 
 def read_sample(plan: Plan) -> InputSample:
-    job, salt = plan.job, plan.hashing(0).salt
+    job, hashing = plan.job, plan.hashing(0)
     rows = job.run.rows_of(plan.source.num_rows)
     max_bytes = min(MAX_BYTES, job.run.lookahead_mb << 20)
-    block, kept_bytes = Block(job.stages[0], salt), 0
+    block, kept_bytes = Block(job.stages[0], hashing.salt), 0
     for carried, prompts in _first_stage_inputs(plan, _runs(plan, rows, max_bytes)):
-        block.add(carried, prompts)
+        block.add(carried, list(map(hashing.prepared, prompts)))
         kept_bytes += carried.drop_columns(INDEX).nbytes
         if block.num_bytes >= max_bytes:
             break
@@ -54,7 +54,7 @@ def read_sample(plan: Plan) -> InputSample:
     requests.sort(key=lambda request: request.carried[INDEX][request.positions[0]].as_py())
     requests = _shuffled(requests, after=FIRST_ROWS)
     return InputSample(
-        rows, block.num_rows, kept_bytes, requests, _fetch(plan, requests, salt, Account(max_bytes))
+        rows, block.num_rows, kept_bytes, requests, _fetch(plan, requests, hashing.salt, Account(max_bytes))
     )
 
 
