@@ -43,16 +43,20 @@ def to_python_with_errors(column: pa.Array | pa.ChunkedArray) -> tuple[list[Any]
     return left + right, errors | {half + place: why for place, why in later.items()}
 
 
-def to_arrow(values: Sequence[Any], kind: pa.DataType) -> tuple[pa.Array, dict[int, str]]:
+def to_arrow(
+    values: Sequence[Any], kind: pa.DataType, misfits: tuple[type[Exception], ...] = _MISFITS
+) -> tuple[pa.Array, dict[int, str]]:
     """A value that does not fit the type becomes null, and its position comes back with the reason."""
     try:
         array = pa.array(_at_json(list(values), kind, _dumps), _storage(kind))
-        return array.cast(kind), {}
-    except _MISFITS as error:
+        return array if array.type == kind else array.cast(kind), {}  # a cast breaks a list of nulls
+    except misfits as error:
         if len(values) == 1:
             return pa.nulls(1, kind), {0: f"{reprlib.repr(values[0])} is not of type {kind}: {error}"}
     half = len(values) // 2
-    (left, errors), (right, later) = to_arrow(values[:half], kind), to_arrow(values[half:], kind)
+    (left, errors), (right, later) = (
+        to_arrow(some, kind, misfits) for some in (values[:half], values[half:])
+    )
     return pa.concat_arrays([left, right]), errors | {half + place: why for place, why in later.items()}
 
 

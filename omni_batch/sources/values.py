@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from omni_batch.arrow.encoding import to_json_value
+from omni_batch.arrow.python import to_arrow
 from omni_batch.sources.reader import Batch, blank
 from omni_batch.sources.storage import is_utf8
 
@@ -18,6 +18,8 @@ SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.strin
 NUMBERS = (pa.int64(), pa.float64())
 WRITABLE_AS_TEXT = (*NUMBERS, pa.bool_(), pa.string())
 MAX_DEPTH = 16  # Arrow's formats refuse types nested much deeper
+# Not the TypeError of a Python object that JSON cannot hold, which is the job's fault and no one row's.
+_BAD_VALUES = (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeError, OverflowError, RecursionError)
 
 Record = dict[str, Any] | str  # a row, or the reason why it is unreadable
 
@@ -61,15 +63,14 @@ def to_batch(records: Sequence[Record], schema: pa.Schema) -> Batch:
     if not schema.names:
         return Batch(blank(len(records)), errors)
     rows = [record if isinstance(record, dict) else {} for record in records]
-    try:
-        columns = [_to_array([row.get(field.name) for row in rows], field.type) for field in schema]
-    except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeError, OverflowError, RecursionError) as error:
-        if len(records) == 1:
-            return to_batch([f"a value cannot be stored: {error}"], schema)
-        half = len(records) // 2
-        left, right = to_batch(records[:half], schema), to_batch(records[half:], schema)
-        errors = left.errors | {half + position: cause for position, cause in right.errors.items()}
-        return Batch(pa.concat_tables([left.table, right.table]), errors)
+    columns = []
+    for field in schema:
+        values = _widened([row.get(field.name) for row in rows], field.type)
+        column, misfits = to_arrow(values, field.type, _BAD_VALUES)
+        if misfits:  # the whole row is then null
+            causes = {place: f"a value cannot be stored: {cause}" for place, cause in misfits.items()}
+            return to_batch([causes.get(place, record) for place, record in enumerate(records)], schema)
+        columns.append(column)
     return Batch(pa.Table.from_arrays(columns, schema=schema), errors)
 
 
@@ -117,17 +118,11 @@ def _struct_of(fields: dict[str, pa.DataType]) -> pa.DataType:
     return JSON if not fields or JSON in fields.values() else pa.struct(fields)  # Parquet has no empty struct
 
 
-def _to_array(values: list[Any], kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
-    if kind == JSON:
-        texts = [
-            None if v is None else json.dumps(v, ensure_ascii=False, default=to_json_value) for v in values
-        ]
-        return pa.array(texts, pa.string()).cast(JSON)
-    if kind == pa.string():
-        values = _as_strings(values)
-    elif kind == STRINGS:
-        values = [v if v is None or isinstance(v, list | tuple) else _as_strings([v]) for v in values]
-    return pa.array(values, kind)
+def _widened(values: list[Any], kind: pa.DataType) -> list[Any]:
+    """As `merge_types` widened their types."""
+    if kind == STRINGS:
+        return [v if v is None or isinstance(v, list | tuple) else _as_strings([v]) for v in values]
+    return _as_strings(values) if kind == pa.string() else values
 
 
 def _as_strings(values: Iterable[Any]) -> list[str | None]:
