@@ -17,7 +17,8 @@ from omni_batch.backend.messages import StageSettings
 from omni_batch.config import Stage
 from omni_batch.errors import RowError
 from omni_batch.media.allowance import Allowance
-from omni_batch.media.decode import decode_audio, decode_image, decode_video
+from omni_batch.media.decode import decode_audio, decode_image
+from omni_batch.media.video import decode_video
 from omni_batch.omni.payload import to_torch, unpack
 from omni_batch.omni.processor import usable_embeddings
 from omni_batch.records import Media, Prompt, Tensor

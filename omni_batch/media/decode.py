@@ -1,4 +1,4 @@
-"""Bytes and arrays to pixels, samples and frames."""
+"""Bytes and arrays to pixels and samples."""
 
 import contextlib
 import io
@@ -33,7 +33,7 @@ def decode_image(media: Media, limits: Limits, reserve: Reserve = unlimited) -> 
 
     from omni_batch.media.shared_image import SharedImage
 
-    with _content_of(media) as content:
+    with content_of(media) as content:
         if isinstance(content, Tensor):
             image = image_of_array(to_numpy(content), limits)
         else:
@@ -41,16 +41,16 @@ def decode_image(media: Media, limits: Limits, reserve: Reserve = unlimited) -> 
             Image.MAX_IMAGE_PIXELS = limits.max_pixels
             ImageFile.LOAD_TRUNCATED_IMAGES = False
             image = open_image(io.BytesIO(content))
-            _check_pixels(image.width, image.height, limits)
+            check_pixels(image.width, image.height, limits)
             _check_is_one_picture(image)
             reserve(4 * image.width * image.height)
             image.load()
             with contextlib.suppress(Exception):  # broken EXIF does not spoil sound pixels
                 ImageOps.exif_transpose(image, in_place=True)
             if image.mode == "F":
-                image = Image.fromarray(_to_uint8(np.asarray(image)))
+                image = Image.fromarray(to_uint8(np.asarray(image)))
             elif image.mode.startswith("I"):  # Pillow would clip these at 255
-                image = Image.fromarray(_to_uint8(np.asarray(image).clip(0, 65535).astype(np.uint16)))
+                image = Image.fromarray(to_uint8(np.asarray(image).clip(0, 65535).astype(np.uint16)))
         if image.mode == "RGB" and image.has_transparency_data:
             image = image.convert("RGBA")
         return SharedImage(convert_image_mode(image, "RGB"))
@@ -60,7 +60,7 @@ def decode_audio(
     media: Media, rate: int | None, limits: Limits, reserve: Reserve = unlimited
 ) -> tuple[np.ndarray, float]:
     """Mono float32 samples at `rate`, or with None at the clip's own, and that rate."""
-    with _content_of(media) as content:
+    with content_of(media) as content:
         if isinstance(content, Tensor):
             return _audio_of_array(to_numpy(content), media.rate, rate, limits)
         # Not vLLM's loader: where it falls back on PyAV, integer samples stay unscaled and interleaved.
@@ -73,35 +73,8 @@ def decode_audio(
             return _mono(container.decode(stream), rate, limits), rate
 
 
-def decode_video(
-    media: Media, limits: Limits, reserve: Reserve = unlimited, **loader_options: Any
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """Sampled `[frames, height, width, 3]` pixels, and vLLM's metadata of their timing."""
-    from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
-
-    loader = VideoMediaIO(ImageMediaIO(), **loader_options)
-    with _content_of(media) as content:
-        if isinstance(content, Tensor):
-            return _video_of_array(to_numpy(content), media.rate, loader, limits)
-        with open_container(content, limits) as container:
-            if not container.streams.video:
-                raise ValueError("it has no picture track")
-            stream = container.streams.video[0]
-            _check_pixels(stream.width, stream.height, limits)
-            loader.video_loader = _reserving(loader.video_loader, 3 * stream.width * stream.height, reserve)
-            if container.duration is None:
-                content = _with_duration(container)
-        frames, metadata = loader.load_bytes(content).media
-        if not len(frames):
-            raise ValueError("no frame could be read")
-        if metadata["total_num_frames"] < 1:
-            raise ValueError("its length is unknown")
-        _check_duration(metadata["duration"], limits)
-        return frames, metadata
-
-
 @contextlib.contextmanager
-def _content_of(media: Media) -> Iterator[bytes | Tensor]:
+def content_of(media: Media) -> Iterator[bytes | Tensor]:
     """Whatever a decoder raises on untrusted bytes is that row's error."""
     assert media.content is not None
     name = f"the {media.modality} {printable(media.location or '')}".rstrip()
@@ -122,7 +95,7 @@ def _content_of(media: Media) -> Iterator[bytes | Tensor]:
         raise RowError("decode", f"cannot decode {name}: {cause}.") from None
 
 
-def _check_pixels(width: int, height: int, limits: Limits) -> None:
+def check_pixels(width: int, height: int, limits: Limits) -> None:
     if width * height > limits.max_pixels:
         raise ValueError(f"{width}x{height} is more than limits.max_pixels ({limits.max_pixels})")
 
@@ -139,20 +112,7 @@ def _check_is_one_picture(image: Any) -> None:
         raise ValueError("it is an animation, and an image is one frame. Give it as a video")
 
 
-def _reserving(sampler: Any, frame_bytes: int, reserve: Reserve) -> Any:
-    """vLLM's frame sampler, which alone knows how many frames the model takes."""
-
-    class Reserving(type(sampler)):  # type: ignore[misc]
-        @classmethod
-        def compute_frames_index_to_sample(cls, *args: Any, **kwargs: Any) -> list[int]:
-            indices = super().compute_frames_index_to_sample(*args, **kwargs)
-            reserve(len(indices) * frame_bytes)
-            return indices
-
-    return Reserving()
-
-
-def _check_duration(seconds: float, limits: Limits) -> None:
+def check_duration(seconds: float, limits: Limits) -> None:
     if seconds > limits.max_duration_s:
         raise ValueError(f"{seconds:.1f} s is longer than limits.max_duration_s ({limits.max_duration_s:g})")
 
@@ -162,23 +122,11 @@ def open_container(content: bytes, limits: Limits) -> Iterator[av.container.Inpu
     # A playlist is a media file too, and FFmpeg would open the files and URLs that it lists.
     options = {"protocol_whitelist": "none"}
     with av.open(io.BytesIO(content), "r", container_options=options, metadata_errors="ignore") as container:
-        _check_duration((container.duration or 0) / av.time_base, limits)
+        check_duration((container.duration or 0) / av.time_base, limits)
         yield container
 
 
-def _with_duration(recording: av.container.InputContainer) -> bytes:
-    """Browsers record with no duration, and vLLM's loader would then give the first frame alone."""
-    file = io.BytesIO()
-    with av.open(file, "w", format="matroska") as copy:
-        stream = copy.add_stream_from_template(recording.streams.video[0], opaque=True)
-        for packet in recording.demux(video=0):
-            if packet.size:
-                packet.stream = stream
-                copy.mux(packet)
-    return file.getvalue()
-
-
-def _to_uint8(pixels: np.ndarray) -> np.ndarray:
+def to_uint8(pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype == np.uint8:
         return pixels
     if not np.isfinite(pixels).all() or pixels.min() < 0:
@@ -203,8 +151,8 @@ def image_of_array(pixels: np.ndarray, limits: Limits) -> Image.Image:
     if pixels.ndim not in (2, 3) or not pixels.size:
         raise ValueError(f"expected an array of [height, width, channels], found {list(pixels.shape)}")
     pixels = _channels_last(np.atleast_3d(pixels))
-    _check_pixels(pixels.shape[1], pixels.shape[0], limits)
-    return Image.fromarray(_to_uint8(pixels[..., 0] if pixels.shape[-1] == 1 else pixels))
+    check_pixels(pixels.shape[1], pixels.shape[0], limits)
+    return Image.fromarray(to_uint8(pixels[..., 0] if pixels.shape[-1] == 1 else pixels))
 
 
 def _mono(frames: Iterable[av.AudioFrame], rate: int, limits: Limits) -> np.ndarray:
@@ -215,7 +163,7 @@ def _mono(frames: Iterable[av.AudioFrame], rate: int, limits: Limits) -> np.ndar
         for part in resampler.resample(frame):
             chunks.append(part.to_ndarray().reshape(part.samples, -1).mean(axis=1))
             count += part.samples
-        _check_duration(count / rate, limits)  # the header may have understated it
+        check_duration(count / rate, limits)  # the header may have understated it
     if not count:
         raise ValueError("it has no samples")
     samples = np.concatenate(chunks)
@@ -236,7 +184,7 @@ def _audio_of_array(
         raise ValueError(
             f"expected an array of [samples] or [channels, samples], found {list(samples.shape)}"
         )
-    _check_duration(max(samples.shape) / own_rate, limits)
+    check_duration(max(samples.shape) / own_rate, limits)
     mono = samples.mean(axis=int(np.argmin(samples.shape)), dtype=np.float32)
     if samples.dtype.kind in "iu":
         # Lists of 16-bit samples come out of JSON and Python as wider integers.
@@ -247,23 +195,3 @@ def _audio_of_array(
     frame.sample_rate = round(own_rate)
     rate = rate or frame.sample_rate
     return _mono([frame], rate, limits), rate
-
-
-def _video_of_array(
-    frames: np.ndarray, fps: float | None, loader: Any, limits: Limits
-) -> tuple[np.ndarray, dict[str, Any]]:
-    from vllm.multimodal.image import convert_image_mode
-    from vllm.multimodal.video import VideoBackend, VideoSourceMetadata, VideoTargetMetadata
-
-    if frames.ndim != 4 or not frames.size:
-        raise ValueError(
-            f"expected an array of [frames, height, width, channels], found {list(frames.shape)}"
-        )
-    fps = fps or 1.0  # vLLM's own assumption for frames with no timing
-    source = VideoSourceMetadata(len(frames), fps, len(frames) / fps)
-    _check_duration(source.duration, limits)
-    target = VideoTargetMetadata(loader.num_frames, loader.kwargs.get("fps", -1), limits.max_duration_s)
-    indices = VideoBackend.compute_frames_index_to_sample(source, target)
-    images = [image_of_array(frame, limits) for frame in _to_uint8(frames[indices])]
-    pixels = np.stack([np.asarray(convert_image_mode(image, "RGB")) for image in images])
-    return pixels, VideoBackend.create_hf_metadata(source, indices, "array")

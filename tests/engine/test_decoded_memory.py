@@ -11,7 +11,8 @@ from PIL import Image
 from omni_batch.config import Limits
 from omni_batch.errors import RowError
 from omni_batch.media.allowance import Allowance
-from omni_batch.media.decode import decode_image, decode_video
+from omni_batch.media.decode import decode_image
+from omni_batch.media.video import decode_video
 from omni_batch.records import Media
 from tests.reference import movie
 

@@ -12,8 +12,9 @@ from PIL import Image, ImageDraw, ImageFile, ImageOps
 from omni_batch.arrow.tensors import from_numpy
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError
-from omni_batch.media.decode import decode_audio, decode_image, decode_video
+from omni_batch.media.decode import decode_audio, decode_image
 from omni_batch.media.fetch import Fetcher
+from omni_batch.media.video import decode_video
 from omni_batch.records import Media
 
 LIMITS = Limits()
