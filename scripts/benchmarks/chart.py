@@ -3,8 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-COLOURS = {"omni": "#1f6feb", "api": "#79b8ff", "tuned": "#6e7781", "shipped": "#afb8c1", "ray": "#d4a72c"}
-LEFT, WIDTH, BAR = 200, 420, 16
+COLOURS = {
+    "cli": "#1f6feb",
+    "api": "#79b8ff",
+    "tuned": "#6e7781",
+    "ray": "#d4a72c",
+    "sbert": "#2da44e",
+    "shipped": "#afb8c1",
+}
+LEFT, WIDTH, BAR = 240, 400, 16
 
 
 def write_chart(results: dict[str, dict[str, Any]], labels: dict[str, str], path: Path) -> None:
@@ -18,7 +25,7 @@ def write_chart(results: dict[str, dict[str, Any]], labels: dict[str, str], path
             shapes += [
                 f'<text x="{LEFT - 8}" y="{y + 12}" text-anchor="end">{labels[contender]}</text>',
                 f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="{BAR - 2}" fill="{colour}"/>',
-                f'<text x="{LEFT + length + 6:.0f}" y="{y + 12}">{run["rows_per_s"]:.2f} rows/s</text>',
+                f'<text x="{LEFT + length + 6:.0f}" y="{y + 12}">{run["rows_per_s"]:,.1f} rows/s</text>',
             ]
             y += BAR
         y += BAR

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from benchmarks.compare import run_other
+from benchmarks.contenders import run_contender
 from benchmarks.measure import measure, run_omni_batch
 from benchmarks.workloads import VISION, WORKLOADS, job_of, write_rows
 from PIL import Image
@@ -28,7 +28,7 @@ def second_pass(folder: Path) -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     model = AutoModel.from_pretrained(VISION, dtype=torch.bfloat16).to(device)
     processor = AutoProcessor.from_pretrained(VISION, do_image_splitting=False).image_processor
-    first = json.loads((folder / "tuned.result").read_text())
+    (first,) = json.loads((folder / "tuned.result").read_text())
     started, vectors = time.monotonic(), []
     images = pq.read_table(folder / "rows.parquet")["image"].to_pylist()
     for image, prompt, answer in zip(images, first["prompts"], first["answers"], strict=True):
@@ -42,7 +42,7 @@ def second_pass(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=0.5)
+    parser.add_argument("--scale", type=float, default=2)
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--second-pass", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, default=Path("out/benchmarks/embeddings"))
@@ -51,15 +51,17 @@ def main() -> None:
     if options.second_pass:
         return second_pass(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    write_rows("caption", folder / "rows.parquet", options.scale)
-    job = job_of(WORKLOADS["caption"], VISION, WORKLOADS["caption"].engine, folder / "rows.parquet")
+    write_rows("caption", rows := folder / "rows.parquet", options.scale)
+    job = job_of(WORKLOADS["caption"], VISION, WORKLOADS["caption"].engine, rows) | {
+        "source": {"path": str(rows)}
+    }
 
     def seconds(job: dict[str, object]) -> float:
         return run_omni_batch(job, folder / "omni")[1]["timings"]["compute_s"]
 
     pairs = [(seconds(job), seconds(job | {"embeddings": EMBEDDINGS})) for _ in range(options.repeats)]
     plain, embedded = map(statistics.mean, zip(*pairs, strict=True))
-    generating = run_other("tuned", job, folder)["seconds"]
+    generating = run_contender("tuned", job, [rows])[0]["seconds"]
     command = [sys.executable, "-m", "benchmarks.embeddings", "--second-pass", "--folder", str(folder)]
     measure(command, folder / "second.log", os.environ | {"GLIBC_TUNABLES": ALLOCATOR})
     second = float((folder / "second.result").read_text())

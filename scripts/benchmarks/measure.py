@@ -36,23 +36,14 @@ def measure(command: list[str], log: Path, environment: dict[str, str] | None = 
     return Measured(time.monotonic() - started, peak / 2**20, first_peak / 2**20)
 
 
-def run_omni_batch(job: dict[str, Any], output: Path, *overrides: str) -> tuple[Measured, dict[str, Any]]:
+def run_omni_batch(
+    job: dict[str, Any], output: Path, *overrides: str, environment: dict[str, str] | None = None
+) -> tuple[Measured, dict[str, Any]]:
     """Through the command line, from scratch. Returns the summary too."""
     file = output.with_suffix(".yaml")
     file.write_text(json.dumps(job))
     arguments = [f"job={file}", f"output.path={output}", "run.overwrite=true", *overrides]
-    return _run_python(["-m", "omni_batch", *arguments], output)
-
-
-def run_from_python(job: dict[str, Any], output: Path) -> tuple[Measured, dict[str, Any]]:
-    """The same through `omni_batch.run`."""
-    program = (
-        "import json, sys, omni_batch\n"
-        "omni_batch.run(json.loads(sys.argv[1]), output={'path': sys.argv[2]}, run={'overwrite': True})"
+    measured = measure(
+        [sys.executable, "-m", "omni_batch", *arguments], output.with_suffix(".log"), environment
     )
-    return _run_python(["-c", program, json.dumps(job), str(output)], output)
-
-
-def _run_python(arguments: list[str], output: Path) -> tuple[Measured, dict[str, Any]]:
-    measured = measure([sys.executable, *arguments], output.with_suffix(".log"))
     return measured, json.loads((output / "summary.json").read_text())

@@ -1,4 +1,4 @@
-"""The script that people write today: read the rows, call vLLM once. Arguments: job file, result file."""
+"""What people write today: read the rows, call vLLM. Arguments: job file, result file, files of rows."""
 
 import io
 import json
@@ -13,11 +13,15 @@ MOST_ENCODED_BYTES = 64 << 20
 WHISPER_PROMPT = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
 
 
-def conversation(row):
-    image = (
-        [{"type": "image_pil", "image_pil": Image.open(io.BytesIO(row["image"]))}] if "image" in row else []
-    )
-    return [{"role": "user", "content": [*image, {"type": "text", "text": row["text"]}]}]
+def conversation(row, frames):
+    images = [Image.open(io.BytesIO(row["image"]))] if "image" in row else []
+    if "video" in row:
+        from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
+
+        pixels, _ = VideoMediaIO(ImageMediaIO(), num_frames=frames).load_bytes(row["video"]).media
+        images = map(Image.fromarray, pixels)
+    parts = [{"type": "image_pil", "image_pil": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": row["text"]}]}]
 
 
 def speech_prompt(row):
@@ -30,31 +34,38 @@ def speech_prompt(row):
     }
 
 
-def main():
-    from vllm import LLM, SamplingParams
+def compute(llm, job, file):
+    from vllm import SamplingParams
 
-    job = json.loads(Path(sys.argv[1]).read_text())
-    llm = LLM(job["model"]["name"], **job["engine"])
-
-    started = time.monotonic()
-    rows = pq.read_table(job["source"]["path"]).to_pylist()
+    rows = pq.read_table(file).to_pylist()
     if job.get("task") == "embed":
-        outputs = llm.embed([row["text"] for row in rows])
-    elif "audio" in job["prompt"]:
-        outputs = llm.generate([speech_prompt(row) for row in rows], SamplingParams(**job["sampling"]))
-    else:
-        # One call, unless its decoded images would fill the memory.
-        step = max(len(rows) * MOST_ENCODED_BYTES // Path(job["source"]["path"]).stat().st_size, 1)
-        outputs = []
-        for start in range(0, len(rows), step):
-            outputs += llm.chat(
-                list(map(conversation, rows[start : start + step])), SamplingParams(**job["sampling"])
-            )
-    seconds = time.monotonic() - started
+        return llm.embed([row["text"] for row in rows], use_tqdm=False)
+    params = SamplingParams(**job["sampling"])
+    if "audio" in job["prompt"]:
+        return llm.generate([speech_prompt(row) for row in rows], params, use_tqdm=False)
+    # One call, unless its decoded images would fill the memory.
+    step, outputs = max(len(rows) * MOST_ENCODED_BYTES // file.stat().st_size, 1), []
+    for start in range(0, len(rows), step):
+        chats = [conversation(row, job["prompt"].get("video_frames")) for row in rows[start : start + step]]
+        outputs += llm.chat(chats, params, use_tqdm=False)
+    return outputs
 
-    answers = [[] if job.get("task") == "embed" else list(each.outputs[0].token_ids) for each in outputs]
-    result = {"seconds": seconds, "prompts": [each.prompt_token_ids for each in outputs], "answers": answers}
-    Path(sys.argv[2]).write_text(json.dumps(result))
+
+def main():
+    from vllm import LLM
+
+    job_file, result_file, *files = map(Path, sys.argv[1:])
+    job, runs = json.loads(job_file.read_text()), []
+    llm = LLM(job["model"]["name"], **job["engine"])
+    for file in files:
+        started = time.monotonic()
+        outputs = compute(llm, job, file)
+        seconds = time.monotonic() - started
+        answers = [list(each.outputs[0].token_ids) if "sampling" in job else [] for each in outputs]
+        runs.append(
+            {"seconds": seconds, "prompts": [each.prompt_token_ids for each in outputs], "answers": answers}
+        )
+    result_file.write_text(json.dumps(runs))
 
 
 if __name__ == "__main__":

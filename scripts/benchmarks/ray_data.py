@@ -1,4 +1,4 @@
-"""The same job on Ray Data LLM. Arguments: job file, result file."""
+"""The same job on Ray Data LLM. Arguments: job file, result file, files of rows."""
 
 import base64
 import json
@@ -18,7 +18,8 @@ def main():
     import torch
     from ray.data.llm import build_processor, vLLMEngineProcessorConfig
 
-    job = json.loads(Path(sys.argv[1]).read_text())
+    job_file, result_file, *files = map(Path, sys.argv[1:])
+    job = json.loads(job_file.read_text())
     has_images, engine, on_cpu = "images" in job["prompt"], job["engine"], {}
     if not torch.cuda.is_available():
         engine = engine | {"distributed_executor_backend": "mp"}
@@ -42,7 +43,7 @@ def main():
             "done": time.time(),
         }
 
-    table = pq.read_table(job["source"]["path"])
+    table = pa.concat_tables(map(pq.read_table, files))
     table = table.append_column("row", pa.array(range(len(table))))
     config = vLLMEngineProcessorConfig(
         model_source=job["model"]["name"],
@@ -57,14 +58,20 @@ def main():
         ray.data.from_arrow(blocks)
     ).take_all()
 
+    # One pipeline takes all the files. Its clock starts at the engine's first request, which leaves out what
+    # Ray prepared while the model loaded, and a run ends whenever another file's worth of rows is done.
+    size = len(done) // len(files)
+    times = [min(row["arrived"] for row in done), *sorted(row["done"] for row in done)[size - 1 :: size]]
     done.sort(key=lambda row: row["row"])
-    result = {
-        # From the engine's first request, which leaves out what Ray prepared while the model loaded.
-        "seconds": max(row["done"] for row in done) - min(row["arrived"] for row in done),
-        "prompts": [list(map(int, row["prompt"])) for row in done],
-        "answers": [list(map(int, row["answer"])) for row in done],
-    }
-    Path(sys.argv[2]).write_text(json.dumps(result))
+    runs = [
+        {
+            "seconds": times[run + 1] - times[run],
+            "prompts": [list(map(int, row["prompt"])) for row in done[run * size : (run + 1) * size]],
+            "answers": [list(map(int, row["answer"])) for row in done[run * size : (run + 1) * size]],
+        }
+        for run in range(len(files))
+    ]
+    result_file.write_text(json.dumps(runs))
 
 
 if __name__ == "__main__":

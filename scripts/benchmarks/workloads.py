@@ -2,6 +2,7 @@
 
 import io
 import random
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,12 +12,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from benchmarks.videos import one_minute
 from PIL import Image
 
 from omni_batch.config.load import ROOT
 
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 WORDS = (  # noqa: SIM905
     "river city garden market winter engine letter doctor island bridge forest teacher window journey "
@@ -45,6 +48,9 @@ class Workload:
     engine: dict[str, Any] = field(default_factory=dict)
     kind: str = "chat"  # or "transcribe", "embed"
     one_layer: bool = False
+    own_process: bool = False  # each engine has one, even on a CPU
+    peer: str | None = None  # a contender besides vLLM
+    lookaheads: int | None = None  # the rows are this many times our lookahead
 
 
 def words(rng: random.Random, count: int) -> str:
@@ -98,6 +104,14 @@ def _passages(rng: random.Random, size: int) -> Rows:
     return [{"text": words(rng, rng.randint(10, 120))} for _ in range(size)]
 
 
+def _sentences(rng: random.Random, size: int) -> Rows:
+    return [{"text": words(rng, rng.randint(5, 25))} for _ in range(size)]
+
+
+def _videos(rng: random.Random, size: int) -> Rows:
+    return [{"video": one_minute(rng, photograph), "text": "What happens?"} for _ in range(size)]
+
+
 def _speech(rng: random.Random, size: int) -> Rows:
     import soundfile
 
@@ -124,20 +138,23 @@ _VQA = {**_ONE_TILE, "max_model_len": 256, "max_num_batched_tokens": 512, "kv_ca
 _JUDGE = {"max_model_len": 1024, "kv_cache_memory_bytes": 80 << 20}  # 5 documents
 
 WORKLOADS = {
-    "vqa": Workload(VISION, _shuffled(_vqa), 40, 4, _VQA),
-    "judge": Workload(TEXT, _shuffled(_judge), 30, 4, _JUDGE),
-    "feed": Workload(VISION, _captions(4000, 3000), 256, 4, _ONE_TILE | _ROOMY, one_layer=True),
-    "caption": Workload(VISION, _captions(640, 480), 128, 32, _ONE_TILE | _ROOMY),
-    "chat": Workload(TEXT, _chat, 256, 128, _ROOMY),
-    "tiles": Workload(VISION, _tiles, 48, 4, _ROOMY, one_layer=True),
-    "vqa-sorted": Workload(VISION, _vqa, 40, 4, _VQA),
-    "judge-sorted": Workload(TEXT, _judge, 30, 4, _JUDGE),
+    "vqa": Workload(VISION, _shuffled(_vqa), 40, 4, _VQA, peer="ray", lookaheads=10),
+    "judge": Workload(TEXT, _shuffled(_judge), 24, 4, _JUDGE, peer="ray", lookaheads=10),
+    "feed": Workload(VISION, _captions(4000, 3000), 96, 4, _ONE_TILE | _ROOMY, one_layer=True, peer="ray"),
+    "video": Workload(VISION, _videos, 16, 4, _ONE_TILE | _ROOMY, one_layer=True),
+    "tiles": Workload(VISION, _tiles, 24, 4, _ROOMY, one_layer=True, own_process=True),
+    "caption": Workload(VISION, _captions(640, 480), 24, 32, _ONE_TILE | _ROOMY, peer="ray"),
+    "chat": Workload(TEXT, _chat, 96, 128, _ROOMY, peer="ray"),
     "transcribe": Workload(
-        "openai/whisper-tiny", _speech, 96, 48, {"kv_cache_memory_bytes": 2 << 30}, "transcribe"
+        "openai/whisper-tiny", _speech, 48, 48, {"kv_cache_memory_bytes": 2 << 30}, "transcribe"
     ),
-    "embed": Workload("sentence-transformers/all-MiniLM-L6-v2", _passages, 4000, 0, {}, "embed"),
+    "embed": Workload(EMBEDDER, _passages, 2000, 0, {}, "embed", peer="sbert"),
+    "embed-short": Workload(
+        EMBEDDER, _sentences, 30_000, 0, {}, "embed", True, own_process=True, peer="sbert"
+    ),
+    "vqa-sorted": Workload(VISION, _vqa, 16, 4, _VQA),
+    "judge-sorted": Workload(TEXT, _judge, 12, 4, _JUDGE),
 }
-HEADLINE = ["vqa", "judge", "feed", "caption", "chat"]
 
 
 def write_rows(name: str, path: Path, scale: float = 1, seed: int = 0) -> None:
@@ -151,25 +168,29 @@ def write_rows(name: str, path: Path, scale: float = 1, seed: int = 0) -> None:
 def one_layer_model(name: str, folder: Path) -> str:
     """The model's real processor before next to no model: how a host looks to a fast GPU."""
     import torch
-    from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
+    shutil.copytree(name, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
     config = AutoConfig.from_pretrained(name)
-    config.text_config.num_hidden_layers = config.vision_config.num_hidden_layers = 1
-    config.vision_config.update({"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1})
+    encoder = getattr(config, "vision_config", config)
+    config.get_text_config().num_hidden_layers = encoder.num_hidden_layers = 1
+    encoder.update({"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1})
     torch.manual_seed(0)
-    AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    AutoProcessor.from_pretrained(name).save_pretrained(folder)
+    kind = AutoModel if encoder is config else AutoModelForImageTextToText
+    kind.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return str(folder)
 
 
 def job_of(workload: Workload, model: str, engine: dict[str, Any], rows: Path) -> dict[str, Any]:
-    """The omni_batch job. Other contenders read their settings from it too."""
-    job: dict[str, Any] = {"model": {"name": model}, "engine": engine, "source": {"path": str(rows)}}
+    """The omni_batch job, less its source. Other contenders read their settings from it too."""
+    job: dict[str, Any] = {"model": {"name": model}, "engine": engine}
+    if workload.lookaheads:
+        job["run"] = {"lookahead_rows": max(pq.read_metadata(rows).num_rows // workload.lookaheads, 1)}
     if workload.kind == "embed":
         return job | {"task": "embed", "prompt": {"text": "{{ text }}"}}
     job["sampling"] = {"temperature": 0, "max_tokens": workload.max_tokens}
     if workload.kind == "transcribe":
         return job | {"prompt": {"audio": "audio", "language": "en"}}
     job["sampling"]["ignore_eos"] = True  # so that every contender generates as many tokens
-    images = {"images": "image"} if "image" in pq.read_schema(rows).names else {}
-    return job | {"prompt": {"user": "{{ text }}", **images}}
+    media = {"image": {"images": "image"}, "video": {"video": "video", "video_frames": 8}}
+    return job | {"prompt": {"user": "{{ text }}", **media.get(pq.read_schema(rows).names[0], {})}}
