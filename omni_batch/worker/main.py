@@ -22,6 +22,7 @@ from omni_batch.media.allowance import Allowance
 from omni_batch.signals import STOP_SIGNALS
 from omni_batch.worker.cleanup import end_group
 from omni_batch.worker.environment import decoding_allowance, gathering_s
+from omni_batch.worker.turns import turn_to_load
 from omni_batch.worker.window import Window
 
 REPORT_INTERVAL_S = 0.25
@@ -91,7 +92,8 @@ def _serve(control: Channel, inboxes: list[Channel], load_engine: Callable[..., 
     max_rows = 2 * renderer.config.scheduler_config.max_num_seqs
     window = Window(max_rows, launch.window_bytes, gathering_s(), cache_bytes)
     window.fill_from(outboxes, control)
-    engine = (load_engine or Engine)(launch, renderer)
+    with turn_to_load(renderer.config):
+        engine = (load_engine or Engine)(launch, renderer)
     for outbox in outboxes:
         with suppress(OSError):  # the runner sees that death too
             outbox.send(renderer.model_config.max_model_len)
