@@ -132,6 +132,7 @@ def _shuffled(rows: Callable[[random.Random, int], Rows]) -> Callable[[random.Ra
 
 _ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False}}
 _ROOMY = {"max_model_len": 1024, "kv_cache_memory_bytes": 2 << 30}
+_NO_CACHE = {"kv_cache_memory_bytes": 1 << 27}  # left unset, vLLM claims most of the memory
 # The caches are small so that a few minutes of rows outgrow them, as millions of rows outgrow a GPU's.
 # The encoder's cache holds max_num_batched_tokens positions: 8 images. This KV cache holds 15 rows.
 _VQA = {**_ONE_TILE, "max_model_len": 256, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 32 << 20}
@@ -148,9 +149,9 @@ WORKLOADS = {
     "transcribe": Workload(
         "openai/whisper-tiny", _speech, 48, 48, {"kv_cache_memory_bytes": 2 << 30}, "transcribe"
     ),
-    "embed": Workload(EMBEDDER, _passages, 2000, 0, {}, "embed", peer="sbert"),
+    "embed": Workload(EMBEDDER, _passages, 2000, 0, _NO_CACHE, "embed", peer="sbert"),
     "embed-short": Workload(
-        EMBEDDER, _sentences, 30_000, 0, {}, "embed", True, own_process=True, peer="sbert"
+        EMBEDDER, _sentences, 30_000, 0, _NO_CACHE, "embed", True, own_process=True, peer="sbert"
     ),
     "vqa-sorted": Workload(VISION, _vqa, 16, 4, _VQA),
     "judge-sorted": Workload(TEXT, _judge, 12, 4, _JUDGE),
