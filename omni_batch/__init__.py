@@ -7,10 +7,21 @@ from omni_batch.errors import JobError, RunError, Stopped
 
 if TYPE_CHECKING:
     from omni_batch.api import Summary, run
+    from omni_batch.export.torch_dataset import torch_dataset
     from omni_batch.runner.workers import keep_engine
     from omni_batch.vectors import to_numpy, to_torch
 
-__all__ = ["JobError", "RunError", "Stopped", "Summary", "keep_engine", "run", "to_numpy", "to_torch"]
+__all__ = [
+    "JobError",
+    "RunError",
+    "Stopped",
+    "Summary",
+    "keep_engine",
+    "run",
+    "to_numpy",
+    "to_torch",
+    "torch_dataset",
+]
 
 # Imported on first use, because every worker process imports this package too.
 _MODULES = {
@@ -19,6 +30,7 @@ _MODULES = {
     "keep_engine": "runner.workers",
     "to_numpy": "vectors",
     "to_torch": "vectors",
+    "torch_dataset": "export.torch_dataset",
 }
 
 

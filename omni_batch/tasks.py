@@ -18,13 +18,27 @@ class Model:
 
 
 class Task:
-    """One that does not generate gets a pooled vector from the engine for each text of its prompt."""
+    """Unless it generates or scores tokens, it gets a pooled vector for each text of its prompt."""
 
     columns: tuple[str, ...]
     heading: str  # over a result in the report
     generates = False
+    scores_tokens = False  # the prompt's own, with prompt.answer or prompt.choices
     takes_pair = False  # prompt.text with prompt.text_pair
     openai_urls: tuple[str, ...] = ()
+
+    @property
+    def pools(self) -> bool:
+        return not (self.generates or self.scores_tokens)
+
+    def check(self, stage: Any) -> None:
+        """Raise ValueError for a `Stage` whose keys do not fit the task."""
+        if stage.prompt.has_continuations:
+            raise ValueError("prompt.answer and prompt.choices are scored by `task: likelihood`.")
+
+    def describe(self, row: Mapping[str, Any], prefix: str) -> str:
+        """A result in a few words, for people."""
+        return row.get(prefix + "generation") or row.get(prefix + "label") or ""
 
     def objection(self, model: Model) -> str | None:
         """Why the model cannot do this task."""
@@ -45,6 +59,35 @@ class Generate(Task):
 
     def objection(self, model: Model) -> str | None:
         return None if model.generates else "does not generate text. Set task to embed, classify or score."
+
+
+class Likelihood(Task):
+    columns, heading, scores_tokens = ("logprob", "num_scored_tokens", "perplexity"), "likelihood", True
+
+    def check(self, stage: Any) -> None:
+        prompt = stage.prompt
+        whole = (prompt.text, prompt.token_ids, prompt.messages, prompt.request)
+        if not prompt.has_continuations and all(form is None for form in whole):
+            raise ValueError("this prompt has nothing to score. Add prompt.answer or prompt.choices.")
+        if prompt.transcribes and prompt.language is None:
+            raise ValueError("scoring a transcript needs prompt.language.")
+        if others := sorted(stage.sampling.keys() - {"logprobs"}):
+            raise ValueError(f"`task: likelihood` samples nothing, so sampling.{others[0]} has no effect.")
+        if type(top_k := stage.sampling.get("logprobs") or 0) is not int or top_k < 0:
+            raise ValueError(f"sampling.logprobs: expected how many top tokens to keep, found {top_k!r}.")
+        for name, embedding in stage.embeddings.items():
+            if embedding.span == "output":
+                raise ValueError(f"embeddings.{name}: scored tokens are part of the prompt. Use span=prompt.")
+
+    def describe(self, row: Mapping[str, Any], prefix: str) -> str:
+        logprob, count, perplexity = (row[prefix + name] for name in self.columns)
+        text = f"logprob {logprob:.2f} over {count:,} tokens, perplexity {perplexity:.4g}"
+        if sums := row.get(prefix + "choice_logprobs"):
+            return f"choice {row[prefix + 'choice']} of [{', '.join(f'{x:.2f}' for x in sums)}]: {text}"
+        return text
+
+    def objection(self, model: Model) -> str | None:
+        return None if model.generates else "does not predict tokens. Set task to embed, classify or score."
 
 
 class Embed(Task):
@@ -82,11 +125,20 @@ class Score(Task):
         count = len(model.labels or ())
         return f"has {count} labels. Use classify." if count > 1 else None
 
+    def describe(self, row: Mapping[str, Any], prefix: str) -> str:
+        return f"{row[prefix + 'score']:.4g}"
+
     def read(self, vectors: Sequence[np.ndarray], model: Model) -> dict[str, Any]:
         return {"score": float(vectors[0].item() if model.labels else unit(vectors[0]) @ unit(vectors[1]))}
 
 
-TASKS = {"generate": Generate(), "embed": Embed(), "classify": Classify(), "score": Score()}
+TASKS = {
+    "generate": Generate(),
+    "likelihood": Likelihood(),
+    "embed": Embed(),
+    "classify": Classify(),
+    "score": Score(),
+}
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ class EngineSpec:
     pooling: bool
     switches: frozenset[str]  # engine arguments that the prompts need turned on
     layers: frozenset[int]  # to capture. The model must return the inner ones, and a GPU needs room for all
+    scores_tokens: bool
 
     @classmethod
     def of(cls, stage: Stage) -> Self:
@@ -35,9 +36,10 @@ class EngineSpec:
         return cls(
             stage.model.model_copy(update={"adapter": None}),
             stage.engine,
-            not stage.kind.generates,
+            stage.kind.pools,
             frozenset(name for name, needed in switches.items() if needed) - stage.engine.keys(),
-            frozenset(embedding.layer for embedding in stage.embeddings.values()) - free_layers,
+            frozenset(layer for each in stage.embeddings.values() for layer in each.layers) - free_layers,
+            stage.kind.scores_tokens,
         )
 
     @classmethod
@@ -46,7 +48,12 @@ class EngineSpec:
         spec = cls.of(stages[0])
         for stage in stages[1:]:
             other = cls.of(stage)
-            both = replace(spec, switches=spec.switches | other.switches, layers=spec.layers | other.layers)
+            both = replace(
+                spec,
+                switches=spec.switches | other.switches,
+                layers=spec.layers | other.layers,
+                scores_tokens=spec.scores_tokens or other.scores_tokens,
+            )
             if not both.serves(stage):
                 break
             spec = both
@@ -55,7 +62,8 @@ class EngineSpec:
     def serves(self, stage: Stage) -> bool:
         other = self.of(stage)
         same = (self.model, self.arguments, self.pooling) == (other.model, other.arguments, other.pooling)
-        return same and self.switches >= other.switches and self.layers >= other.layers
+        has_all = self.switches >= other.switches and self.layers >= other.layers
+        return same and has_all and self.scores_tokens >= other.scores_tokens
 
 
 @dataclass(frozen=True)

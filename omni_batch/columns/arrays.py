@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.arrow.types import nested_types
 from omni_batch.columns.table import COLUMNS, Answer, Widths, column_types
 from omni_batch.config import Job, Stage
 
@@ -18,7 +19,8 @@ def result_columns(job: Job, stage: Stage, widths: Widths, answers: Sequence[Ans
         if derive := COLUMNS[name].derive:
             return derive(answers, kind)
         values = list(map(attrgetter(name), answers))
-        return _vectors(values, kind) if pa.types.is_fixed_size_list(kind) else pa.array(values, kind)
+        has_vectors = any(map(pa.types.is_fixed_size_list, nested_types(kind)))
+        return _vectors(values, kind) if has_vectors else pa.array(values, kind)
 
     return {job.prefix(stage) + name: array(name, kind) for name, kind in column_types(job, stage, widths)}
 

@@ -14,10 +14,12 @@ import pyarrow as pa
 from omni_batch.columns.structured import answer_type, parse_answers
 from omni_batch.config import Embedding, Job, Stage
 from omni_batch.config.engine import splits_reasoning, whole_number
+from omni_batch.vectors import BFLOAT16
 
 TOKEN_BYTES = 4  # as an id, and about that as text
 _SMALL_BYTES, _LOGPROB_BYTES = 8, 24
 _LARGE_VOCABULARY = 150_000
+_AS_OBJECTS = 12  # times a logprob's or a token id's size in Arrow
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Column:
     size: int | Callable[[Stage, Widths, Tokens], int]  # in bytes, before compression
     when: Callable[[Job, Stage], object] | None = None  # by default, where the stage's task names it
     is_optional: bool = False  # `output.include` must ask for it too
+    asked_by: str | None = None  # or this key of `sampling` must
+    is_objects: bool = False  # an answer holds a Python object for each item
     # For a column that is worked out from the other fields of the answers.
     derive: Callable[[Sequence["Answer"], pa.DataType], pa.Array] | None = None
 
@@ -54,6 +58,14 @@ def _always(job: Job, stage: Stage) -> bool:
 
 def _generates(job: Job, stage: Stage) -> bool:
     return stage.kind.generates
+
+
+def _scores_tokens(job: Job, stage: Stage) -> bool:
+    return stage.kind.scores_tokens
+
+
+def _has_choices(job: Job, stage: Stage) -> bool:
+    return stage.prompt.choices is not None
 
 
 def _has_reasoning(job: Job, stage: Stage) -> bool:
@@ -85,7 +97,24 @@ def _logprobs(option: str, span: str) -> Column:
         ("logprob", pa.float32()),
         ("rank", pa.int32()),
     ]
-    return Column(pa.list_(pa.struct([*token, ("top", pa.list_(pa.struct(token)))])), size, _generates, True)
+    return Column(
+        pa.list_(pa.struct([*token, ("top", pa.list_(pa.struct(token)))])),
+        size,
+        _generates,
+        True,
+        option,
+        is_objects=True,
+    )
+
+
+def _top_tokens(kind: pa.DataType) -> Column:
+    return Column(
+        lambda stage, _: pa.list_(pa.list_(kind, stage.top_k)),
+        lambda stage, _, tokens: 4 * stage.top_k * tokens.prompt,
+        lambda _, stage: stage.top_k,
+        is_optional=True,
+        asked_by="logprobs",
+    )
 
 
 _TEXT, _IDS = pa.string(), pa.list_(pa.int32())
@@ -93,6 +122,9 @@ _COUNT = Column(pa.int32(), _SMALL_BYTES, _always)
 _POOLED = Column(
     lambda _, widths: pa.list_(pa.float32(), widths.pooled), lambda _, widths, __: 4 * widths.pooled
 )
+_CHOICE_LOGPROBS = Column(pa.list_(pa.float64()), 4 * _SMALL_BYTES, _has_choices)
+_LOSS_MASK = Column(pa.list_(pa.bool_()), lambda _, __, tokens: tokens.prompt // 8, _scores_tokens, True)
+_TOKEN_LOGPROBS = Column(pa.list_(pa.float32()), _prompt_bytes, _scores_tokens, True)
 _TURNS = Column(pa.list_(_TEXT), _output_bytes, lambda _, stage: stage.prompt.regenerate == "all")
 _PARSED = Column(
     lambda stage, _: answer_type(stage.sampling),
@@ -113,6 +145,11 @@ class Answer(msgspec.Struct, gc=False):
     label: Annotated[str | None, Column(_TEXT, _SMALL_BYTES)] = None
     probabilities: Annotated[np.ndarray | None, _POOLED] = None
     score: Annotated[float | None, Column(pa.float32(), _SMALL_BYTES)] = None
+    logprob: Annotated[float | None, Column(pa.float64(), _SMALL_BYTES)] = None
+    num_scored_tokens: Annotated[int | None, Column(pa.int32(), _SMALL_BYTES)] = None
+    perplexity: Annotated[float | None, Column(pa.float64(), _SMALL_BYTES)] = None
+    choice_logprobs: Annotated[list[float] | None, _CHOICE_LOGPROBS] = None
+    choice: Annotated[int | None, Column(pa.int32(), _SMALL_BYTES, _has_choices)] = None
     answers: Annotated[list[str | None] | None, _TURNS] = None
     # Its tokens are among those counted for `generation`.
     reasoning: Annotated[str | None, Column(_TEXT, _SMALL_BYTES, _has_reasoning)] = None
@@ -124,11 +161,19 @@ class Answer(msgspec.Struct, gc=False):
     error: Annotated[str | None, Column(_TEXT, _SMALL_BYTES, _always)] = None
     error_stage: Annotated[str | None, Column(_TEXT, _SMALL_BYTES, _always)] = None
     request_hash: Annotated[str | None, Column(_TEXT, 32, _always)] = None
-    prompt_token_ids: Annotated[list[int] | None, Column(_IDS, _prompt_bytes, _always, True)] = None
-    output_token_ids: Annotated[list[int] | None, Column(_IDS, _output_bytes, _generates, True)] = None
+    prompt_token_ids: Annotated[
+        list[int] | None, Column(_IDS, _prompt_bytes, _always, True, is_objects=True)
+    ] = None
+    output_token_ids: Annotated[
+        list[int] | None, Column(_IDS, _output_bytes, _generates, True, is_objects=True)
+    ] = None
     logprobs: Annotated[Logprobs | None, _logprobs("logprobs", "output")] = None
     prompt_logprobs: Annotated[Logprobs | None, _logprobs("prompt_logprobs", "prompt")] = None
     rendered_prompt: Annotated[str | None, Column(_TEXT, _prompt_bytes, _always, True)] = None
+    loss_mask: Annotated[np.ndarray | None, _LOSS_MASK] = None
+    token_logprobs: Annotated[np.ndarray | None, _TOKEN_LOGPROBS] = None
+    top_token_ids: Annotated[np.ndarray | None, _top_tokens(pa.int32())] = None
+    top_logprobs: Annotated[np.ndarray | None, _top_tokens(pa.float32())] = None
 
     embeddings: dict[str, Any] | None = None  # by the names that the job gives them
 
@@ -146,7 +191,8 @@ def included(job: Job, stage: Stage) -> frozenset[str]:
     return frozenset(
         name
         for name in OPTIONAL
-        if (name in job.output.include or stage.sampling.get(name) is not None) and _applies(name, job, stage)
+        if (name in job.output.include or stage.sampling.get(COLUMNS[name].asked_by or "") is not None)
+        and _applies(name, job, stage)
     )
 
 
@@ -166,12 +212,15 @@ def column_types(job: Job, stage: Stage, widths: Widths) -> list[tuple[str, pa.D
     return [(name, each.type(stage, widths) if callable(each.type) else each.type) for name, each in columns]
 
 
-def column_bytes(job: Job, stage: Stage, widths: Widths, tokens: Tokens) -> dict[str, int]:
-    """What one sample takes in each of a stage's columns, by their full names."""
-    return {
-        job.prefix(stage) + name: each.size(stage, widths, tokens) if callable(each.size) else each.size
-        for name, each in stage_columns(job, stage)
-    }
+def column_bytes(
+    job: Job, stage: Stage, widths: Widths, tokens: Tokens, as_answer: bool = False
+) -> dict[str, int]:
+    """What one sample takes in each of a stage's columns, by full name: in Arrow, or in an `Answer`."""
+    sizes = {}
+    for name, each in stage_columns(job, stage):
+        size = each.size(stage, widths, tokens) if callable(each.size) else each.size
+        sizes[job.prefix(stage) + name] = size * (_AS_OBJECTS if as_answer and each.is_objects else 1)
+    return sizes
 
 
 def _applies(name: str, job: Job, stage: Stage) -> bool:
@@ -180,8 +229,13 @@ def _applies(name: str, job: Job, stage: Stage) -> bool:
 
 
 def _embedding_column(embedding: Embedding) -> Column:
+    number = BFLOAT16 if embedding.dtype == "bfloat16" else pa.type_for_alias(embedding.dtype)
+
+    def width(widths: Widths) -> int:
+        return int(getattr(widths, embedding.of)) * len(embedding.layers)
+
     def kind(stage: Stage, widths: Widths) -> pa.DataType:
-        vector = pa.list_(pa.type_for_alias(embedding.dtype), getattr(widths, embedding.of))
+        vector = pa.list_(number, width(widths))
         vectors = pa.list_(vector) if embedding.pool == "none" else vector
         return pa.list_(vectors) if embedding.of == "encoder" else vectors
 
@@ -192,6 +246,6 @@ def _embedding_column(embedding: Embedding) -> Column:
         else:
             positions = {"prompt": tokens.prompt, "output": output, "all": tokens.prompt + output}
             count = positions[embedding.span] if embedding.pool == "none" else 1
-        return int(count * getattr(widths, embedding.of) * np.dtype(embedding.dtype).itemsize)
+        return int(count * width(widths) * number.byte_width)
 
     return Column(kind, size)

@@ -37,13 +37,17 @@ class PromptConfig(Section):
     user_file: str | None = None
     """File holding that template."""
     messages: str | None = None
-    """Column of conversations; a final assistant turn is dropped and regenerated."""
+    """Column of conversations; a final assistant turn is dropped and regenerated, unless it is scored."""
     regenerate: Literal["last", "all"] = "last"
     """The assistant turns of `messages` to replace. With `all`, each sees the new ones before it."""
     text: str | None = None
     """Template of a raw prompt, with no chat template."""
     text_pair: str | None = None
     """Template of the second text, for `task: score`."""
+    answer: str | None = None
+    """Template of the text that `task: likelihood` scores, as what follows the prompt."""
+    choices: str | list[str] | None = None
+    """In place of `answer`: a column of lists of such texts, or a list of templates."""
     token_ids: str | None = None
     """Column of token ids."""
     embeds: str | None = None
@@ -84,6 +88,10 @@ class PromptConfig(Section):
     def transcribes(self) -> bool:
         return bool(self.audio) and all(getattr(self, form) is None for form in FORMS)
 
+    @property
+    def has_continuations(self) -> bool:
+        return self.answer is not None or self.choices is not None
+
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         given = [form for form in FORMS if getattr(self, form) is not None]
@@ -97,6 +105,10 @@ class PromptConfig(Section):
     def _no_key_is_idle(self) -> Self:
         if self.system is not None and self.system_file is not None:
             raise ValueError("give system or system_file, not both.")
+        if self.answer is not None and self.choices is not None:
+            raise ValueError("give answer or choices, not both.")
+        if self.choices == []:
+            raise ValueError("choices is empty.")
         if self.regenerate == "all" and self.messages is None:
             raise ValueError("regenerate applies to a conversation: use it with messages.")
         is_chat = any(form is not None for form in (self.user, self.user_file, self.messages, self.request))

@@ -80,15 +80,21 @@ class Embedding(Section):
     """The positions of `hidden` to use."""
     pool: Literal["mean", "last", "none"] = "mean"
     """How positions become one vector; `none` keeps them all."""
-    layer: int = -1
-    """Index into transformers' `hidden_states`; -1 is after the final norm."""
-    dtype: Literal["float32", "float16"] = "float32"
+    layer: int | list[int] = -1
+    """Index into transformers' `hidden_states`; -1 is after the final norm. A list puts them side by side."""
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     """Type of the stored numbers."""
     normalize: bool = False
     """Scale each vector to unit length."""
 
+    @property
+    def layers(self) -> list[int]:
+        return self.layer if isinstance(self.layer, list) else [self.layer]
+
     @model_validator(mode="after")
-    def _encoder_has_no_positions(self) -> Self:
+    def _positions_make_sense(self) -> Self:
+        if not self.layers:
+            raise ValueError("layer is an empty list.")
         if self.of == "encoder" and (self.span, self.layer) != ("prompt", -1):
             raise ValueError("span and layer apply to `of: hidden` only.")
         return self
@@ -170,7 +176,7 @@ class Stage(Section):
     """Any vLLM engine argument."""
     prompt: PromptConfig
     sampling: dict[str, Any] = {}
-    """Any vLLM sampling parameter or, for the other tasks, pooling parameter."""
+    """Any vLLM sampling parameter or pooling parameter. `likelihood` takes only `logprobs`."""
     embeddings: dict[str, Embedding] = {}
 
     @property
@@ -178,10 +184,18 @@ class Stage(Section):
         """The object for `task`."""
         return TASKS[self.task]
 
+    @property
+    def top_k(self) -> int:
+        """How many of the likeliest tokens to keep for each scored token."""
+        return (self.kind.scores_tokens and self.sampling.get("logprobs")) or 0
+
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:
-        if self.embeddings and not self.kind.generates:
-            raise ValueError(f"embeddings are captured while generating, and the task is {self.task!r}.")
+        self.kind.check(self)
+        if self.embeddings and self.kind.pools:
+            raise ValueError(
+                f"embeddings are captured while generating or with `likelihood`; the task is {self.task!r}."
+            )
         if self.kind.takes_pair != (self.prompt.text_pair is not None and self.prompt.text is not None):
             raise ValueError("`task: score` and prompt.text with prompt.text_pair go together.")
         if self.prompt.regenerate == "all" and (not self.kind.generates or self.sampling.get("n", 1) != 1):
@@ -225,6 +239,13 @@ class Job(Section):
         stage = self.conversation_stage if self.output.conversation else self.stages[-1]
         if stage is not self.stages[-1] and stage.prompt.function:
             raise ValueError("output.conversation: only in the last stage may prompt.function precede it.")
+        return self
+
+    @model_validator(mode="after")
+    def _top_tokens_are_counted(self) -> Self:
+        asked = sorted({"top_token_ids", "top_logprobs"} & set(self.output.include))
+        if asked and not any(stage.top_k for stage in self.stages):
+            raise ValueError(f"output.include: {asked[0]} needs `task: likelihood` and sampling.logprobs.")
         return self
 
     @model_validator(mode="after")

@@ -15,6 +15,7 @@ from omni_batch.backend.messages import EngineSpec
 from omni_batch.engine import internals
 from omni_batch.engine.adapters import adapter_arguments
 from omni_batch.engine.cpu import defaults as cpu
+from omni_batch.engine.scheduler import hook_into_scheduler
 from omni_batch.errors import JobError, suggest
 
 _SET_ELSEWHERE = {
@@ -50,7 +51,9 @@ def vllm_config(spec: EngineSpec, rows: int, memory_bytes: int) -> VllmConfig:
     if "dtype" not in given and cpu.is_better_in_float32(config.model_config, memory_bytes):
         config = EngineArgs(**defaults | given, dtype="float32").create_engine_config(UsageContext.LLM_CLASS)
     cpu.size_cache(config, given, rows, memory_bytes)
-    internals.hook_into_workers(config, spec.layers)
+    internals.hook_into_workers(config, spec.layers, spec.scores_tokens)
+    if spec.scores_tokens:
+        hook_into_scheduler(config)
     return config
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from omni_batch.columns.embeddings import travels_as_bfloat16
 from omni_batch.config import Embedding
 
 KEEP_STATES = "omni_batch_keep_states"  # in a request's extra_args: hold each output position's state
@@ -22,7 +23,9 @@ STEPS_TO_ARRIVE = 16
 PROMPT_SUM, OUTPUT_SUM, PROMPT_LAST, LATEST = 0, 1, 2, 3
 SLOT_ROWS = 5
 
-Captured = tuple[int, bytes, int]  # positions it stands for, float32 bytes, width
+# A step: (request id, first position, positions), in the order of the rows of its states.
+Batch = Sequence[tuple[str, int, int]]
+Captured = tuple[int, bytes, int]  # positions it stands for, bytes, width
 
 
 @dataclass
@@ -79,7 +82,7 @@ class Capture:
         """`wanted` has layers counted from 0. `blocks` is None if a hit's blocks may not all be local."""
         self._wanted, self._width, self._device = wanted, width, device
         hidden = [each for each in wanted.values() if each.of == "hidden"]
-        self.layers = sorted({each.layer for each in hidden})
+        self.layers = sorted({layer for each in hidden for layer in each.layers})
         self._pools: set[str] = {each.pool for each in wanted.values() if each.of == "encoder"}
         prompt_pools = {each.pool for each in hidden if each.span != "output"}
         self._keeps_prompt = "none" in prompt_pools
@@ -118,8 +121,7 @@ class Capture:
                 if item not in track.encoded and (pooled := self._encoded(item, lookup)) is not None:
                     track.encoded[item] = pooled
 
-    def record_states(self, batch: Sequence[tuple[str, int, int]], layers: Sequence[torch.Tensor]) -> None:
-        """`batch` is (request id, first position, positions) in the order of the rows of each layer."""
+    def record_states(self, batch: Batch, layers: Sequence[torch.Tensor]) -> None:
         tracks = [self.tracks[request_id] for request_id, _, _ in batch]
         starts, counts = (np.array([entry[column] for entry in batch]) for column in (1, 2))
         total = int(counts.sum())
@@ -244,7 +246,7 @@ class Capture:
         found: dict[str, list[Captured]] = {}
         for name, each in self._wanted.items():
             if each.of == "encoder":
-                found[name] = [_captured(1, track.encoded[item][each.pool]) for item in track.media]
+                found[name] = [_captured(1, track.encoded[item][each.pool], each) for item in track.media]
                 continue
             with_prompt, with_output = each.span != "output", each.span != "prompt" and outputs > 0
             count = prompt * with_prompt + outputs * with_output
@@ -254,18 +256,25 @@ class Capture:
                 sums = [row[PROMPT_SUM]] * with_prompt + [output_sum] * with_output
                 value = sum(sums, torch.zeros_like(row[0])) / max(count, 1)
             else:
-                value = torch.cat([none, *[prompt_states] * with_prompt, *[output_states] * with_output])
-            first = self.layers.index(each.layer) * self._width
-            found[name] = [_captured(count, value[..., first : first + self._width])]
+                parts = [prompt_states] * with_prompt + [output_states] * with_output
+                value = parts[0] if len(parts) == 1 else torch.cat(parts or [none])
+            if each.layers != self.layers:
+                layers = value.split(self._width, -1)
+                value = torch.cat([layers[self.layers.index(layer)] for layer in each.layers], -1)
+            found[name] = [_captured(count, value, each)]
         return found
 
     def _index(self, values: np.ndarray) -> torch.Tensor:
-        index = torch.from_numpy(values.astype(np.int64))
-        # A copy from unpinned memory would wait for the device.
-        return index if self._device.type == "cpu" else index.pin_memory().to(self._device, non_blocking=True)
+        return index_on(self._device, values)
 
     def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to("cpu", non_blocking=True)
+
+
+def index_on(device: torch.device, values: np.ndarray) -> torch.Tensor:
+    index = torch.from_numpy(values.astype(np.int64))
+    # A copy from unpinned memory would wait for the device.
+    return index if device.type == "cpu" else index.pin_memory().to(device, non_blocking=True)
 
 
 def _pooled(positions: torch.Tensor, pool: str) -> torch.Tensor:
@@ -274,5 +283,6 @@ def _pooled(positions: torch.Tensor, pool: str) -> torch.Tensor:
     return positions[-1] if pool == "last" else positions
 
 
-def _captured(count: int, value: torch.Tensor) -> Captured:
-    return count, value.float().numpy().tobytes(), value.shape[-1]
+def _captured(count: int, value: torch.Tensor, embedding: Embedding) -> Captured:
+    sent = value.bfloat16().view(torch.uint16) if travels_as_bfloat16(embedding) else value.float()
+    return count, sent.numpy().tobytes(), value.shape[-1]

@@ -18,6 +18,7 @@ from omni_batch.engine.media import encoder_column_width, encoder_width
 from omni_batch.engine.parameters import Parameters, model_for_tasks
 from omni_batch.engine.reasoning import reasoning_of
 from omni_batch.engine.render import RowRenderer, one_thread
+from omni_batch.engine.scheduler import attends_ahead
 from omni_batch.engine.speech import Transcriber
 from omni_batch.errors import JobError, RowError
 from omni_batch.omni import omni_renderer
@@ -53,6 +54,9 @@ def checked_widths(renderer: Any, settings: StageSettings) -> Widths:
     with _blaming("engine.reasoning_parser"):
         reasoning_of(renderer, stage)
     _check_prompt(renderer, settings)
+    if stage.kind.scores_tokens:
+        with _blaming("task"):
+            _check_scoring(renderer, stage)
     for name in stage.embeddings:
         with _blaming(f"embeddings.{name}"):
             _check_embedding(config, stage, name)
@@ -110,16 +114,36 @@ def _check_takes_embeddings(renderer: Any, settings: StageSettings, modality: An
         )
 
 
-def _check_embedding(config: VllmConfig, stage: Stage, name: str) -> None:
-    embedding, model, parallel = stage.embeddings[name], config.model_config, config.parallel_config
-    unsupported = {
+def _hiding_states(config: VllmConfig) -> dict[str, Any]:
+    """The features with which rank 0 does not see each position's final state, and whether each is in use."""
+    parallel = config.parallel_config
+    return {
         "speculative decoding": config.speculative_config is not None,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
-        "a diffusion model": model.is_diffusion,
+        "a diffusion model": config.model_config.is_diffusion,
+    }
+
+
+def _check_scoring(renderer: Any, stage: Stage) -> None:
+    model = renderer.model_config
+    unsupported = _hiding_states(renderer.config) | {
+        "a model whose prompt tokens see those after them": attends_ahead(renderer.config),
+        "no tokenizer": stage.prompt.has_continuations and renderer.tokenizer is None,
+    }
+    for feature, used in unsupported.items():
+        if used:
+            raise ValueError(f"tokens cannot be scored with {feature}.")
+    if stage.top_k > (size := model.get_vocab_size()):
+        raise JobError(f"sampling.logprobs: {stage.top_k} is more than the vocabulary's {size} tokens.")
+
+
+def _check_embedding(config: VllmConfig, stage: Stage, name: str) -> None:
+    embedding, model, parallel = stage.embeddings[name], config.model_config, config.parallel_config
+    unsupported = _hiding_states(config) | {
         "sequence parallelism and an inner layer": (
-            embedding.layer != -1 and parallel.use_sequence_parallel_moe
+            embedding.layers != [-1] and parallel.use_sequence_parallel_moe
         ),
         "video pruning": embedding.of == "encoder" and stage.engine.get("video_pruning_rate"),
     }
@@ -128,7 +152,8 @@ def _check_embedding(config: VllmConfig, stage: Stage, name: str) -> None:
             raise ValueError(f"embeddings cannot be captured with {feature}.")
     if embedding.of == "encoder" and not model.is_multimodal_model:
         raise ValueError(f"{stage.model.name} has no media encoder.")
-    internals.layer_index(model, embedding.layer)
+    for layer in embedding.layers:
+        internals.layer_index(model, layer)
 
 
 @contextmanager

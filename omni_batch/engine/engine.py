@@ -20,6 +20,7 @@ from omni_batch.engine.parameters import Parameters
 from omni_batch.engine.ranks import check_ranks_agree
 from omni_batch.engine.reasoning import reasoning_of
 from omni_batch.engine.render import Rendered
+from omni_batch.engine.scoring import TARGETS
 from omni_batch.errors import RowError, RunError
 from omni_batch.omni import OmniProcessor
 
@@ -61,15 +62,17 @@ class Engine:
         return bool(self._running)
 
     def use(self, settings: StageSettings) -> None:
-        self._embeddings = settings.stage.embeddings
+        stage = settings.stage
+        self._captures = bool(stage.embeddings) or stage.kind.scores_tokens
         self._parameters = Parameters(self._llm.model_config, settings)
-        self._reasoning = reasoning_of(self._renderer, settings.stage)
+        self._reasoning = reasoning_of(self._renderer, stage)
         self._outputs = Outputs(self._renderer, settings, self._reasoning)
         # Blocks cached so far were not seen by the new capture.
         if not self._llm.reset_prefix_cache():
             raise RunError("the engine could not clear its prefix cache between stages")
-        wanted = {name: embedding.model_dump() for name, embedding in self._embeddings.items()}
-        self._shares_prefixes = self._llm.collective_rpc("start_capture", args=(wanted,))[0]
+        wanted = {name: embedding.model_dump() for name, embedding in stage.embeddings.items()}
+        top_k = stage.top_k if stage.kind.scores_tokens else None
+        self._shares_prefixes = self._llm.collective_rpc("start_capture", args=(wanted, top_k))[0]
 
     def add(self, request: Rendered) -> None:
         flight = Flight(request, request.request_id in self._retrying, len(request.pieces))
@@ -135,7 +138,7 @@ class Engine:
         if self._reasoning:
             for params in samples:
                 self._reasoning.adjust(params, request.template_arguments)
-        for params in samples if self._embeddings else ():
+        for params in samples if self._captures else ():
             if flight.uncached or not self._shares_prefixes:
                 params.skip_reading_prefix_cache = True
             # Only this process sees a stop string, by when the engine may be any number of steps ahead.
@@ -148,6 +151,9 @@ class Engine:
         if "second_text_start" in piece:
             params = copy.copy(params)
             params.extra_kwargs = {"compressed_token_type_ids": piece["second_text_start"]}
+        if TARGETS in piece:
+            params = copy.copy(params)
+            params.extra_args = (params.extra_args or {}) | {TARGETS: piece[TARGETS]}
         key = next(self._ids)
         adapter = self._adapters.get(request.adapter or "")
         self._sending = request
@@ -182,7 +188,7 @@ class Engine:
         self.add(request)
 
     def _spans(self, flight: Flight) -> list[tuple[str, int, int]]:
-        if not self._embeddings:
+        if not self._captures:
             return []
         return [
             (engine_id, len(output.prompt_token_ids), max(len(output.outputs[0].token_ids) - 1, 0))
@@ -190,9 +196,7 @@ class Engine:
         ]
 
     def _take(self, spans: list[tuple[str, int, int]]) -> list[Any]:
-        return (
-            self._llm.collective_rpc("take_captured", args=(spans,))[0] if spans and self._embeddings else []
-        )
+        return self._llm.collective_rpc("take_captured", args=(spans,))[0] if spans and self._captures else []
 
     def _result(self, flight: Flight, captures: list[Any]) -> Result:
         request, size = flight.request, flight.num_pieces
@@ -204,7 +208,7 @@ class Engine:
                     flight.outputs[start : start + size],
                     captures[start : start + size],
                     flight.params,
-                    request.template_arguments,
+                    request,
                 )
                 for start in range(0, len(captures), size)
             ]

@@ -12,8 +12,10 @@ from vllm.model_executor.models.interfaces import EagleModelMixin
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from omni_batch.config import Embedding
-from omni_batch.engine.capture import KEEP_STATES, BlockLayout, Capacity, Capture
+from omni_batch.engine.capture import KEEP_STATES, Batch, BlockLayout, Capacity, Capture
 from omni_batch.engine.cpu.tuning import cpu_hooks
+from omni_batch.engine.head import logits_function
+from omni_batch.engine.scoring import SCORES, TARGETS, Scorer, scoring_bytes
 from omni_batch.errors import JobError, RunError
 
 _KEY = "omni_batch"
@@ -33,7 +35,15 @@ def layer_index(model: ModelConfig, layer: int) -> int:
     return index
 
 
-def hook_into_workers(config: VllmConfig, layers: Collection[int]) -> None:
+def has_block_sums(config: VllmConfig) -> bool:
+    """Not where a cache hit can name blocks that are gone (sliding windows) or were filled elsewhere."""
+    model = config.model_config
+    forgets = model.get_sliding_window() or model.attention_chunk_size or model.is_attention_free
+    is_spread = config.kv_transfer_config or config.parallel_config.decode_context_parallel_size > 1
+    return not (forgets or is_spread)
+
+
+def hook_into_workers(config: VllmConfig, layers: Collection[int], scores_tokens: bool) -> None:
     """Have vLLM build its workers with `WorkerHooks`. A mere extension could not act before compilation."""
     parallel, model = config.parallel_config, config.model_config
     depth = _depth(model)
@@ -44,6 +54,7 @@ def hook_into_workers(config: VllmConfig, layers: Collection[int]) -> None:
         "bases": bases,
         "layers": inner,
         "reserved_layers": len({layer % (depth + 1) for layer in layers}),
+        "scores_tokens": scores_tokens,
     }
     config.additional_config = {**config.additional_config, _KEY: ours}
     parallel.worker_cls, parallel.worker_extension_cls = f"{__name__}.make_worker", ""
@@ -64,7 +75,8 @@ class WorkerHooks:
     device: torch.device
     rank: int
     _capture: Capture | None = None
-    _reserved: torch.Tensor | None = None
+    _scorer: Scorer | None = None
+    _reserved: tuple[torch.Tensor, ...] = ()
     _reserved_blocks = sys.maxsize  # a CPU needs no reservation
     _encoder_outputs: list[torch.Tensor] | None = None
 
@@ -77,27 +89,38 @@ class WorkerHooks:
             runner.use_aux_hidden_state_outputs = True
         if self._is_v2 and config.is_encoder_decoder:
             self._watch_encoder(runner.model_state)
-        self._reserve_memory()
+        if self.vllm_config.additional_config[_KEY]["scores_tokens"]:
+            self._reserve(scoring_bytes(config.get_vocab_size()), "logits")
+        self._reserve_for_capture()
 
     @torch.inference_mode()
     def execute_model(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         output = super().execute_model(scheduled, *args, **kwargs)  # type: ignore[misc]
-        if self._capture and scheduled.total_num_scheduled_tokens:
-            self._record(self._capture, scheduled)
+        if (self._capture or self._scorer) and scheduled.total_num_scheduled_tokens:
+            batch = self._batch(scheduled)
+            if self._capture:
+                self._record(self._capture, scheduled, batch)
+            if self._scorer:
+                self._score(self._scorer, scheduled, batch)
         return output
 
     @torch.inference_mode()
-    def start_capture(self, wanted: dict[str, dict[str, Any]], on_every_rank: bool = False) -> bool:
-        """Returns whether requests may read the prefix cache."""
-        self._capture = self._reserved = None
+    def start_capture(
+        self, wanted: dict[str, dict[str, Any]], top_k: int | None = None, on_every_rank: bool = False
+    ) -> bool:
+        """With a `top_k`, tokens are scored too. Returns whether requests may read the prefix cache."""
+        self._capture, self._scorer, self._reserved = None, None, ()
+        model = self.vllm_config.model_config
+        if top_k is not None:
+            self._check_internals()
+            logits = logits_function(self.model_runner)
+            self._scorer = Scorer(logits, model.get_vocab_size(), top_k, self.device, self.rank == 0)
         if not wanted or not (self.rank == 0 or on_every_rank):
             return True
         self._check_internals()
-        model = self.vllm_config.model_config
-        embeddings = {
-            name: Embedding(**fields).model_copy(update={"layer": layer_index(model, fields["layer"])})
-            for name, fields in wanted.items()
-        }
+        embeddings = {name: Embedding(**fields) for name, fields in wanted.items()}
+        for name, each in embeddings.items():
+            embeddings[name] = each.model_copy(update={"layer": [layer_index(model, n) for n in each.layers]})
         self._capture = Capture(
             embeddings, model.get_hidden_size(), self.device, self._block_layout(), self._capacity.requests
         )
@@ -105,7 +128,13 @@ class WorkerHooks:
 
     @torch.inference_mode()
     def take_captured(self, spans: list[tuple[str, int, int]]) -> list[Any]:
-        return self._capture.take(spans) if self._capture else []
+        """For each request, its embeddings by name and its `SCORES`. None where any of that is missing."""
+        found: list[Any] = self._capture.take(spans) if self._capture else [{} for _ in spans]
+        if not self._scorer:
+            return found
+        scores = self._scorer.take([request_id for request_id, _, _ in spans])
+        pairs = zip(found, scores, strict=True)
+        return [None if mine is None or own is None else mine | {SCORES: own} for mine, own in pairs]
 
     @property
     def _is_v2(self) -> bool:
@@ -117,11 +146,15 @@ class WorkerHooks:
         # The worker's window holds twice the running requests, and as many may finish between two takes.
         return Capacity(4 * scheduler.max_num_seqs, scheduler.max_num_batched_tokens, dtype.itemsize)
 
-    def _reserve_memory(self) -> None:
+    def _reserve(self, size: int, purpose: str) -> None:
         """vLLM gives its cache all that is free after loading, and then caps torch's allocator.
 
-        So capture's memory is held from now, and handed back to that allocator when capture starts.
+        So our memory is held from now, and handed back to that allocator when capture starts.
         """
+        self._reserved += (torch.empty(size, dtype=torch.uint8, device=self.device),)
+        print(f"Reserved {size / 2**20:,.0f} MiB for {purpose}")
+
+    def _reserve_for_capture(self) -> None:
         config, layers = self.vllm_config, self.vllm_config.additional_config[_KEY]["reserved_layers"]
         if not layers or self.rank != 0:
             return
@@ -134,36 +167,40 @@ class WorkerHooks:
         block_bytes = cache.block_size * numbers * itemsize * model.get_num_layers(parallel)
         affordable = int(_free_bytes(self.device) * _SHARE_FOR_BLOCK_SUMS) // (4 * columns)
         self._reserved_blocks = min(cache.num_gpu_blocks_override or free // max(block_bytes, 1), affordable)
-        size = self._capacity.device_bytes(columns, self._reserved_blocks)
-        self._reserved = torch.empty(size, dtype=torch.uint8, device=self.device)
-        print(f"Reserved {size / 2**20:,.0f} MiB for capturing embeddings")
+        self._reserve(self._capacity.device_bytes(columns, self._reserved_blocks), "capturing embeddings")
 
-    def _record(self, capture: Capture, scheduled: Any) -> None:
-        starts = {}
+    def _batch(self, scheduled: Any) -> Batch:
+        old, runner = scheduled.scheduled_cached_reqs, self.model_runner
+        starts = dict(zip(old.req_ids, old.num_computed_tokens, strict=True))
+        starts |= {new.req_id: new.num_computed_tokens for new in scheduled.scheduled_new_reqs}
+        order = (runner.execute_model_state if self._is_v2 else runner).input_batch.req_ids
+        return [(each, starts[each], scheduled.num_scheduled_tokens[each]) for each in order]
+
+    def _score(self, scorer: Scorer, scheduled: Any, batch: Batch) -> None:
+        for new in scheduled.scheduled_new_reqs:
+            adapter = new.lora_request.lora_int_id if new.lora_request else 0
+            scorer.admit(new.req_id, new.sampling_params.extra_args[TARGETS], adapter)
+        scorer.record(batch, self.model_runner.execute_model_state.hidden_states)
+
+    def _record(self, capture: Capture, scheduled: Any, batch: Batch) -> None:
         for new in scheduled.scheduled_new_reqs:
             media = [item.identifier for item in new.mm_features or () if item.modality != "prompt_embeds"]
             keep_states = KEEP_STATES in (new.sampling_params.extra_args or ())
             track = capture.admit(new.req_id, new.prompt_len, media, keep_states)
             track.blocks = list(new.block_ids[0])
-            starts[new.req_id] = new.num_computed_tokens
         old = scheduled.scheduled_cached_reqs
-        for request_id, blocks, start in zip(
-            old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True
-        ):
+        for request_id, blocks in zip(old.req_ids, old.new_block_ids, strict=True):
             track = capture.tracks[request_id]
             if not self._is_v2 and request_id in old.resumed_req_ids:  # V2 announces it as new
                 track.blocks = []
             track.blocks += blocks[0] if blocks else ()
-            starts[request_id] = start
 
-        state = self.model_runner.execute_model_state
-        order = (state if self._is_v2 else self.model_runner).input_batch.req_ids
+        state, order = self.model_runner.execute_model_state, [request_id for request_id, _, _ in batch]
         capture.record_media(order, self._encoded(capture, scheduled, order).get)
         if capture.layers:
             inner = self.vllm_config.additional_config[_KEY]["layers"]
             layers = dict(zip(inner, state.aux_hidden_states if inner else (), strict=True))
             layers[_depth(self.vllm_config.model_config)] = state.hidden_states
-            batch = [(each, starts[each], scheduled.num_scheduled_tokens[each]) for each in order]
             capture.record_states(batch, [layers[index] for index in capture.layers])
 
     def _encoded(self, capture: Capture, scheduled: Any, order: list[str]) -> dict[str, torch.Tensor]:
@@ -187,16 +224,9 @@ class WorkerHooks:
         model_state.prepare_inputs = watched
 
     def _block_layout(self) -> BlockLayout | None:
-        """None where a hit can name blocks that are gone (sliding windows) or were filled elsewhere.
-
-        None too where the blocks' sums would take too much memory. Rows then share no prefix.
-        """
-        config, cache = self.vllm_config, self.model_runner.kv_cache_config
-        model = config.model_config
-        forgets = model.get_sliding_window() or model.attention_chunk_size or model.is_attention_free
-        if len(cache.kv_cache_groups) != 1 or forgets or config.kv_transfer_config:
-            return None
-        if config.parallel_config.decode_context_parallel_size > 1:
+        """None where blocks have no sums, or those would take too much memory. Rows then share no prefix."""
+        cache = self.model_runner.kv_cache_config
+        if len(cache.kv_cache_groups) != 1 or not has_block_sums(self.vllm_config):
             return None
         if cache.num_blocks > self._reserved_blocks:
             return None
@@ -262,6 +292,6 @@ def _require(owner: Any, *names: str) -> None:
     fields = {field.name for field in dataclasses.fields(owner)} if dataclasses.is_dataclass(owner) else set()
     if missing := [name for name in names if name not in fields and not hasattr(owner, name)]:
         raise RunError(
-            f"embeddings cannot be captured: this vLLM's {getattr(owner, '__name__', type(owner).__name__)} "
+            f"states cannot be captured: this vLLM's {getattr(owner, '__name__', type(owner).__name__)} "
             f"has no {missing[0]}. Install a vLLM release that omni_batch declares."
         )

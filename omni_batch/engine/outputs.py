@@ -8,9 +8,11 @@ from vllm import PoolingRequestOutput, RequestOutput, SamplingParams
 from omni_batch.backend.messages import StageSettings
 from omni_batch.columns.embeddings import finished_embedding
 from omni_batch.columns.table import Answer
+from omni_batch.engine.likelihood import read_scores
 from omni_batch.engine.media import encoder_column_width, encoder_width
 from omni_batch.engine.parameters import model_for_tasks
 from omni_batch.engine.reasoning import Arguments, Reasoning
+from omni_batch.engine.render import Rendered
 from omni_batch.engine.speech import transcript
 from omni_batch.errors import RowError
 
@@ -21,8 +23,21 @@ class Outputs:
         self._reasoning, self._model = reasoning, model_for_tasks(renderer.model_config)
 
     def answer(
-        self, outputs: list[Any], captures: list[dict[str, Any]], params: Any, arguments: Arguments
+        self, outputs: list[Any], captures: list[dict[str, Any]], params: Any, request: Rendered
     ) -> Answer:
+        if request.scored:
+            tokenizer = self._renderer.tokenizer
+            answer = read_scores(request.scored, captures, self._stage.top_k, self._include, tokenizer)
+            captures = captures[answer.choice :][:1]  # with embeddings, each choice has a request
+        else:
+            answer = self._read(outputs, params, request.template_arguments)
+        if self._stage.embeddings and self._stage.prompt.transcribes:
+            answer.embeddings = captures[0]  # to be finished once all of the clip's pieces are in
+        elif self._stage.embeddings:
+            answer.embeddings = {name: self._embedding(name, captures) for name in self._stage.embeddings}
+        return answer
+
+    def _read(self, outputs: list[Any], params: Any, arguments: Arguments) -> Answer:
         generates = self._stage.kind.generates
         answer = self._generated(outputs[0], params, arguments) if generates else self._pooled(outputs)
         answer.num_prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
@@ -33,10 +48,6 @@ class Outputs:
                 getattr(output, "prompt", None) or self._renderer.tokenizer.decode(output.prompt_token_ids)
                 for output in outputs
             )
-        if self._stage.embeddings and self._stage.prompt.transcribes:
-            answer.embeddings = captures[0]  # to be finished once all of the clip's pieces are in
-        elif self._stage.embeddings:
-            answer.embeddings = {name: self._embedding(name, captures) for name in self._stage.embeddings}
         return answer
 
     def _embedding(self, name: str, captures: list[dict[str, Any]]) -> Any:

@@ -25,7 +25,7 @@ class Parameters:
 
     def __init__(self, model: ModelConfig, settings: StageSettings) -> None:
         stage = settings.stage
-        self._kind = SamplingParams if stage.kind.generates else PoolingParams
+        self._kind = PoolingParams if stage.kind.pools else SamplingParams
         self._suppressed: dict[int, float] = {}
         defaults: dict[str, Any]
         if stage.kind.generates:
@@ -39,9 +39,11 @@ class Parameters:
             self._suppressed = dict.fromkeys(generation.get("suppress_tokens") or (), NEVER)
             if generation.get("eos_token_id") in (generation.get("begin_suppress_tokens") or ()):
                 defaults["min_tokens"] = 1
+        elif stage.kind.scores_tokens:  # vLLM takes no request that generates nothing
+            defaults = {"max_tokens": 1, "temperature": 0, "detokenize": False}
         else:
             defaults = {"task": "classify" if has_labels(model) else "embed"}
-        self._options = self._checked(defaults, stage.sampling)
+        self._options = self._checked(defaults, {} if stage.kind.scores_tokens else stage.sampling)
 
     def for_row(self, own: dict[str, Any] | None, identity: str) -> list[Any]:
         options = self._checked(self._options, own) if own else self._options

@@ -18,7 +18,7 @@ def check_ranks_agree(engine: LLMEngine, layers: Collection[int]) -> None:
     if engine.model_config.is_encoder_decoder:  # whose only layer is the last, however it is numbered
         return
     wanted = {str(layer): {"layer": layer, "pool": "none"} for layer in inner}
-    engine.collective_rpc("start_capture", args=(wanted, True))
+    engine.collective_rpc("start_capture", args=(wanted, None, True))
     probe = engine.renderer.render_cmpl([{"prompt_token_ids": PROBE_TOKENS}])[0]
     request_id = engine.add_request("probe", probe, SamplingParams(max_tokens=1, temperature=0))
     while engine.has_unfinished_requests():

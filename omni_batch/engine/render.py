@@ -22,7 +22,9 @@ from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
 from omni_batch.backend.messages import ClipPiece, StageSettings, Work
+from omni_batch.engine.likelihood import Likelihood, Scored
 from omni_batch.engine.long_text import shortened
+from omni_batch.engine.loss_mask import as_written
 from omni_batch.engine.media import MediaLoader
 from omni_batch.engine.media_checks import ClipCheck, check_placeholders
 from omni_batch.engine.parameters import has_labels
@@ -46,7 +48,7 @@ TENSOR_REDUCERS: dict[type, Callable[[Any], Any]] = {
 
 
 class Rendered(msgspec.Struct, gc=False):
-    """A rendered row. It has several pieces when two texts are compared."""
+    """A rendered row. It has several pieces when two texts are compared, or choices are scored."""
 
     request_id: int
     identity: str
@@ -57,6 +59,7 @@ class Rendered(msgspec.Struct, gc=False):
     truncated: bool = False
     language: LanguageSlot | None = None  # for the model to fill, before it transcribes
     remaining: list[ClipPiece] = field(default_factory=list)  # of a long clip, after this first piece
+    scored: Scored | None = None
     template_arguments: dict[str, Any] | None = None
     num_bytes: int = 0  # of one sample, without its media
     samples: int = 1
@@ -104,6 +107,7 @@ class RowRenderer:
         self._check_clips = ClipCheck()
         self._tokenized: dict[str, dict[str, Any]] = {}  # for the current batch
         self._template_checks: dict[str | None, TemplateCheck] = {}
+        self._likelihoods: dict[str | None, Likelihood] = {}  # by chat template, as those are
         self._transcribers: dict[str | None, Transcriber] = {}
         # A chat template brings its own start token.
         self._chat_tokenizing = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
@@ -125,8 +129,11 @@ class RowRenderer:
             request = Rendered(request_id, identity, prompt.sampling, adapter, prompt.priority)
             request.template_arguments = prompt.chat_template_kwargs
             try:
-                self._fill(request, settings, prompt, piece)
-                samples = (settings.stage.sampling | (prompt.sampling or {})).get("n")
+                if settings.stage.kind.scores_tokens:
+                    self._fill_to_score(request, settings, prompt)
+                else:
+                    self._fill(request, settings, prompt, piece)
+                samples = (settings.stage.sampling | (request.sampling or {})).get("n")
                 request.samples = samples if type(samples) is int else 1
                 _measure(request)
                 yield request
@@ -196,6 +203,19 @@ class RowRenderer:
                 check_placeholders(piece, extras["multi_modal_data"])
                 self._check_clips(piece, extras, render)
 
+    def _fill_to_score(self, request: Rendered, settings: StageSettings, prompt: Prompt) -> None:
+        if prompt.messages is not None and prompt.continuations is None:
+            prompt = as_written(prompt)
+        self._fill(request, settings, prompt, None)
+        if request.remaining:
+            raise RowError("render", "a transcript is scored against one clip that the model takes whole")
+        if (template := settings.stage.prompt.chat_template) not in self._likelihoods:
+            as_text = partial(self._chat_text, template)
+            self._likelihoods[template] = Likelihood(self._renderer, as_text, self._context)
+        requests = self._likelihoods[template](settings.stage, prompt, request.pieces[0])
+        request.pieces, request.scored, request.truncated = requests
+        request.sampling = None  # such as an OpenAI body's; nothing is sampled
+
     def _transcription(
         self, request: Rendered, settings: StageSettings, prompt: Prompt, piece: ClipPiece | None, extras: Any
     ) -> None:
@@ -218,6 +238,8 @@ class RowRenderer:
         if settings.stage.kind.generates:
             room -= min((settings.stage.sampling | (prompt.sampling or {})).get("max_tokens") or 1, room // 2)
         piece = self._piece(settings, prompt, extras, replace(tokenizing, max_total_tokens=None))
+        if settings.stage.kind.scores_tokens:  # cut later, together with what is scored
+            return piece
         _, decoder = split_enc_dec_input(piece)
         if len(decoder["prompt_embeds" if piece["type"] == "embeds" else "prompt_token_ids"]) <= room:
             return piece

@@ -21,6 +21,7 @@ from omni_batch.prompts.requests import ARRAY_KEYS, Fields, read_request, read_t
 from omni_batch.prompts.templates import Template, read_template, refuse_single_braces, require_column
 from omni_batch.prompts.values import Column, Row, expect, parse_json, without_nulls
 from omni_batch.records import Media, Modality, Prompt, Tensor
+from omni_batch.tasks import TASKS, Task
 
 _MEDIA_KEYS: dict[str, Modality] = {
     "images": "image",
@@ -43,9 +44,15 @@ _PER_ROW_TYPES = {
 
 class PromptBuilder:
     def __init__(
-        self, config: PromptConfig, schema: pa.Schema, limits: Limits, timeout_s: float = math.inf
+        self,
+        config: PromptConfig,
+        schema: pa.Schema,
+        limits: Limits,
+        timeout_s: float = math.inf,
+        task: Task = TASKS["generate"],
     ) -> None:
         """`timeout_s` is the time that a template or the function may take over one row."""
+        self._keeps_answer = task.scores_tokens and not config.has_continuations
         self.columns: list[str] = []
         self._timeout_s = timeout_s
         self._templates: list[Template] = []
@@ -54,6 +61,7 @@ class PromptBuilder:
         self._form = self._reader_of_form()
         self._system = self._template("system")
         self._text_pair = self._template("text_pair")
+        self._continuations = self._reader_of_continuations()
         refuse_single_braces(self._templates, self._schema.names)
         self._media = [
             (modality, self._media_column(key, name, modality))
@@ -120,6 +128,8 @@ class PromptBuilder:
             self._check_media(media)
         if self._text_pair:
             fields["text_pair"] = self._text_pair(row)
+        if self._continuations:
+            fields["continuations"] = self._continuations(row)
         if self._per_row or self._information or "extras" in fields:
             self._add_row_settings(fields, row)
         if self._config.tools and not fields.get("tools"):
@@ -197,7 +207,8 @@ class PromptBuilder:
         if text := self._template("text"):
             return lambda row: {"text": text(row)}
         if config.messages is not None:
-            return self._structured_column("messages", config.messages, _read_messages)
+            read = functools.partial(_read_messages, keeps_answer=self._keeps_answer)
+            return self._structured_column("messages", config.messages, read)
         if config.token_ids is not None:
             return self._structured_column("token_ids", config.token_ids, _read_token_ids)
         if config.embeds is not None:
@@ -206,6 +217,15 @@ class PromptBuilder:
             return self._structured_column("request", config.request, read_request, arrays=ARRAY_KEYS)
         return lambda row: {}
 
+    def _reader_of_continuations(self) -> Callable[[Row], tuple[str, ...]] | None:
+        choices = self._config.choices
+        if isinstance(choices, str):
+            return self._structured_column("choices", choices, _read_choices)
+        templates = [self._compiled(source, f"choices.{n}") for n, source in enumerate(choices or ())]
+        if answer := self._template("answer"):
+            templates = [answer]
+        return (lambda row: tuple(template(row) for template in templates)) if templates else None
+
     def _template(self, key: str) -> Template | None:
         source = getattr(self._config, key)
         if (path := getattr(self._config, f"{key}_file", None)) is not None:
@@ -213,8 +233,9 @@ class PromptBuilder:
             source = read_template(path, f"prompt.{key}")
             if key == "user_file" and not source.strip():
                 raise JobError(f"prompt.user_file: {path} is empty.")
-        if source is None:
-            return None
+        return None if source is None else self._compiled(source, key)
+
+    def _compiled(self, source: str, key: str) -> Template:
         template = Template(source, f"prompt.{key}", self._schema, self._limits.max_row_bytes)
         self._templates.append(template)
         self.columns += [column.name for column in template.columns if column.name not in self.columns]
@@ -253,13 +274,20 @@ def shaped_schema(config: PromptConfig, schema: pa.Schema) -> pa.Schema:
     return pa.schema([*(field for field in schema if field.name not in names), *declared], schema.metadata)
 
 
-def _read_messages(value: Any) -> Fields:
+def _read_messages(value: Any, keeps_answer: bool) -> Fields:
     value = parse_json(value, "the conversation")
     is_body = isinstance(value, dict) and not {"messages", "prompt", "input"}.isdisjoint(value)
     fields = read_request(value) if is_body else {"messages": read_conversation(value)}
-    if "messages" in fields:
+    if "messages" in fields and not keeps_answer:
         fields["messages"] = before_last_answer(fields["messages"])
     return fields
+
+
+def _read_choices(value: Any) -> tuple[str, ...]:
+    choices = expect(parse_json(value, "the choices"), list, "the choices")
+    if not choices or not all(isinstance(choice, str) for choice in choices):
+        raise RowError("read", "expected choices: a list of one or more texts, with no null.")
+    return tuple(choices)
 
 
 def _read_token_ids(value: Any) -> Fields:

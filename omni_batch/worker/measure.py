@@ -4,17 +4,25 @@ import os
 import pickle
 import sys
 import time
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm import SamplingParams
+from vllm.config import VllmConfig
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
 from omni_batch.backend.measures import Findings, Measure, Order
-from omni_batch.backend.messages import EngineSpec, Launch, StageSettings
+from omni_batch.backend.messages import EngineSpec, Launch, StageSettings, Work
+from omni_batch.config import Stage
+from omni_batch.engine.capture import BlockLayout, Capture
 from omni_batch.engine.checks import checked_renderer, checked_widths
+from omni_batch.engine.internals import has_block_sums
 from omni_batch.engine.parameters import Parameters
 from omni_batch.engine.render import Rendered, RowRenderer
+from omni_batch.engine.scoring import TARGETS, cache_hit_limit
 from omni_batch.errors import JobError, RowError, RunError
 from omni_batch.omni import OmniProcessor
 
@@ -31,7 +39,7 @@ def findings(order: Order) -> Findings:
     widths = [checked_widths(*pair) for pair in zip(renderers, order.stages, strict=True)]
 
     gauge, outcomes = Gauge(renderers[0], order.stages[0]), {}
-    rendered = RowRenderer(renderers[0]).render(order.stages[0], order.works)
+    rendered = _rendered(renderers[0], order.stages[0], order.works)
     deadline = time.monotonic() + order.seconds
     for count, (work, request) in enumerate(zip(order.works, rendered, strict=True), 1):
         with_text = count <= order.num_as_text
@@ -43,11 +51,35 @@ def findings(order: Order) -> Findings:
     return Findings(widths, [renderer.model_config.max_model_len for renderer in renderers], outcomes)
 
 
+def _rendered(renderer: Any, settings: StageSettings, works: list[Work]) -> Iterator[Rendered | RowError]:
+    """Each with all the pieces of a long clip, which a real run asks for once the first is answered."""
+    first, later = RowRenderer(renderer), RowRenderer(renderer)
+    for work, request in zip(works, first.render(settings, works), strict=True):
+        pieces = request.remaining if isinstance(request, Rendered) else []
+        parts = [request, *later.render(settings, [work._replace(piece=piece) for piece in pieces])]
+        good = [part for part in parts if isinstance(part, Rendered)]
+        if len(good) < len(parts):
+            yield next(part for part in parts if isinstance(part, RowError))
+        else:
+            yield replace(good[0], pieces=[piece for part in good for piece in part.pieces])
+
+
+def _shares_prefixes(config: VllmConfig, stage: Stage) -> bool:
+    """A model with recurrent layers shares only blocks of a size that is settled as its weights load."""
+    model = config.model_config
+    is_recurrent = model.is_hybrid or model.is_attention_free
+    if not config.cache_config.enable_prefix_caching or model.is_encoder_decoder or is_recurrent:
+        return False
+    blocks = BlockLayout(0, config.cache_config.block_size) if has_block_sums(config) else None
+    return Capture(stage.embeddings, 1, torch.device("cpu"), blocks).allows_prefix_hits
+
+
 class Gauge:
     def __init__(self, renderer: Any, settings: StageSettings) -> None:
         self._renderer = renderer
         self._processor = OmniProcessor(renderer.config, renderer)
         self._parameters = Parameters(renderer.model_config, settings)
+        self._shares_prefixes = _shares_prefixes(renderer.config, settings.stage)
         self._blocks: set[int] = set()
 
     def measure(self, request: Rendered, with_text: bool) -> Measure | RowError:
@@ -62,9 +94,13 @@ class Gauge:
             length_from_prompt_token_ids_or_embeds(p.prompt_token_ids, p.prompt_embeds) for p in pieces
         ]
         media = [item.mm_position for piece in pieces for item in piece.mm_features or ()]
-        return Measure(
+        shared = [
+            self._shared_tokens(piece, request.adapter, given.get(TARGETS))
+            for piece, given in zip(pieces, request.pieces, strict=True)
+        ]
+        measure = Measure(
             prompt_tokens=sum(lengths),
-            shared_tokens=sum(self._shared_tokens(piece, request.adapter) for piece in pieces),
+            shared_tokens=sum(shared),
             max_output_tokens=sum(
                 min(piece.sampling_params.max_tokens, context - length)
                 for piece, length in zip(pieces, lengths, strict=True)
@@ -74,30 +110,45 @@ class Gauge:
             media_items=len(media) // len(pieces),  # the pieces of a clip are one item
             media_tokens=sum(place.get_num_embeds() for place in media),
             truncated=request.truncated,
-            text="\n".join(map(self._text, pieces)) if with_text else None,
+            text="\n".join(self._decoded(each.prompt_token_ids, each) for each in pieces)
+            if with_text
+            else None,
+        )
+        if not request.scored:
+            return measure
+        # A row counts as its context and longest choice, and shares only what it does with other rows.
+        tokens = request.scored.longest
+        return replace(
+            measure,
+            prompt_tokens=len(tokens),
+            shared_tokens=shared[0],
+            max_output_tokens=0,
+            media_tokens=measure.media_tokens // len(pieces),
+            text=self._decoded(tokens, pieces[0]) if with_text else None,
         )
 
-    def _shared_tokens(self, piece: Any, adapter: str | None) -> int:
-        config = self._renderer.config
-        if not config.cache_config.enable_prefix_caching or config.model_config.is_encoder_decoder:
+    def _shared_tokens(self, piece: Any, adapter: str | None, targets: bytes | None) -> int:
+        config, params = self._renderer.config, piece.sampling_params or piece.pooling_params
+        if not self._shares_prefixes or params.skip_reading_prefix_cache:
             return 0
         tokens = list(piece.prompt_token_ids or ())
         for item in piece.mm_features or ():
             tokens[item.mm_position.offset] = item.identifier
         size, shared, key = config.cache_config.block_size, 0, hash((adapter, piece.cache_salt))
-        # The last token is always computed.
-        for end in range(size, len(tokens), size):
+        # The last token is always computed, and so is each one whose state scores the next.
+        limit = min(len(tokens) - 1, cache_hit_limit(targets) if targets else len(tokens))
+        for end in range(size, len(tokens) + 1, size):
             key = hash((key, *tokens[end - size : end]))
-            shared += size * (key in self._blocks)
+            shared += size * (end <= limit and key in self._blocks)
             self._blocks.add(key)
         return shared
 
-    def _text(self, piece: Any) -> str:
+    def _decoded(self, tokens: list[int], piece: Any) -> str:
         if piece.prompt_embeds is not None:
             return f"[embeddings of shape {list(piece.prompt_embeds.shape)}]"
         if self._renderer.tokenizer is None:
-            return str(piece.prompt_token_ids)
-        return str(self._renderer.tokenizer.decode(piece.prompt_token_ids, skip_special_tokens=False))
+            return str(tokens)
+        return str(self._renderer.tokenizer.decode(tokens, skip_special_tokens=False))
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ from omni_batch.records import Prompt
 MAX_EXAMPLES = 12
 MAX_MEDIA = 3
 MAX_TURNS = 4
+MAX_CHOICES = 10
 # Reaching a row means reading those before it in its row group, so examples come from the source's start.
 REACH_ROWS, REACH_BYTES = 2000, 32 << 20
 
@@ -48,7 +49,7 @@ def examples(plan: Plan, sample: OutputSample) -> list[Example]:
         Example(
             int(position),
             values,
-            _turns(prompt),
+            [*_turns(prompt), *_continuations(prompt)],
             [next(shown) for _ in prompt.media[:MAX_MEDIA]],
             len(prompt.media[MAX_MEDIA:]),
         )
@@ -83,6 +84,11 @@ def _turns(prompt: Prompt) -> list[tuple[str, str]]:
         "embeddings": prompt.embeds and str(list(prompt.embeds.shape)),
     }
     return [(form, text) for form, text in forms.items() if isinstance(text, str)]
+
+
+def _continuations(prompt: Prompt) -> list[tuple[str, str]]:
+    texts = (prompt.continuations or ())[:MAX_CHOICES]
+    return [(f"choice {number}" if len(texts) > 1 else "answer", text) for number, text in enumerate(texts)]
 
 
 def _text_of(message: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from omni_batch.plan import Plan
 from omni_batch.store.layout import DATA, PART_NAME, parse_span
+from omni_batch.vectors import to_numpy
 
 MAX_PARTS = 8
 # For each set of columns, over all those parts.
@@ -93,10 +94,10 @@ def _mean_vector(cell: pa.Scalar) -> np.ndarray | None:
     if not cell.is_valid:
         return None
     values, width = cell.values, len(cell.values)
-    while not pa.types.is_floating(values.type):
+    while pa.types.is_nested(values.type):
         width = getattr(values.type, "list_size", 0)
         values = values.flatten()
     if not len(values):
         return None
-    mean = values.to_numpy(zero_copy_only=False).reshape(-1, width).mean(axis=0, dtype=np.float64)
+    mean = to_numpy(values).reshape(-1, width).mean(axis=0, dtype=np.float64)
     return mean if np.isfinite(mean).all() else None
