@@ -28,6 +28,7 @@ from omni_batch.engine.loss_mask import as_written
 from omni_batch.engine.media import MediaLoader
 from omni_batch.engine.media_checks import ClipCheck, check_placeholders
 from omni_batch.engine.parameters import has_labels
+from omni_batch.engine.pixel_layout import convert_layouts_with_opencv
 from omni_batch.engine.short_texts import tokenized_together
 from omni_batch.engine.speech import LanguageSlot, Transcriber
 from omni_batch.engine.template_check import TemplateCheck
@@ -119,6 +120,8 @@ class RowRenderer:
         os.environ["OMP_NUM_THREADS"] = "1"  # vLLM sets torch's threads from this around each media item
         torch.set_num_threads(1)
         cv2.setNumThreads(1)
+        if self._renderer.mm_processor:
+            convert_layouts_with_opencv()
 
     def render(self, settings: StageSettings, works: list[Work]) -> Iterator[Rendered | RowError]:
         # Truncation leaves at least half of the context, so it never has to cut these.

@@ -13,8 +13,9 @@ from blake3 import blake3
 from omni_batch.config import Job
 from omni_batch.errors import JobError
 from omni_batch.io.folder import Folder
+from omni_batch.plan.first_shard import turn_to_plan
 from omni_batch.plan.hashing import HASH_VERSION, Hashing, StoredStage, version_1_stages
-from omni_batch.plan.identity import FixedSettings, changes, result_identity, settings
+from omni_batch.plan.identity import FixedSettings, changes, result_identity, settings, stored_settings
 from omni_batch.plan.models import pin_models
 from omni_batch.plan.output import settle_output
 from omni_batch.plan.sizing import choose_part_rows
@@ -70,6 +71,11 @@ class Plan:
 def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
     """`check` may refuse the source before anything is written or deleted. A dry run does neither."""
     _check_counts(job)
+    with turn_to_plan(job):
+        return _make_plan(job, check)
+
+
+def _make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
     folder = Folder(job.output.path, job.output.storage_options)
 
     def resolved(known: StoredPlan) -> tuple[Source, Job, dict[str, str], FixedSettings]:
@@ -85,7 +91,7 @@ def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
         # A first run.overwrite asks the hub again. Repeated, it must find its own job, whatever is there now.
         known = {} if overwrites_alone(job) and not is_overwriting(folder) else resumable
         source, pinned, commits, current = resolved(known)
-        differences = changes(resumable["settings"], current) if resumable else []
+        differences = changes(stored_settings(resumable, pinned, current), current) if resumable else []
         if resumable and not differences:
             return _resumed(resumable, pinned, source, folder)
         if known and job.run.overwrite:

@@ -25,7 +25,7 @@ def test_every_column_belongs_to_a_task_or_says_when_it_is_present():
     assert named == {name for name, column in COLUMNS.items() if column.when is None}
 
 
-@pytest.mark.parametrize("name", [name for name, task in TASKS.items() if not task.generates])
+@pytest.mark.parametrize("name", [name for name, task in TASKS.items() if task.pools])
 def test_a_pooling_task_fills_its_own_columns_and_no_others(tmp_path, name):
     task, model = TASKS[name], MODELS[name]
     job = make_job(tmp_path, task=name, prompt={"text": "a", "text_pair": "b" if task.takes_pair else None})

@@ -80,6 +80,8 @@ def test_pooled_with_shared_prefixes_chunks_and_preemption(job, run_rows, refere
     rows = run_rows(job, [{"text": text} for text in TEXTS])
 
     check(rows, POOLED, reference)
+    load = run_rows.summary["engine"]
+    assert load["preemptions"] > 0 and 0 < load["cache_hit_rate"] < 1 and 1 < load["mean_batch_size"] <= 4
     log = next(Path(run_rows.summary["job"]["output"]["path"], ".omni_batch/logs").iterdir()).read_text()
     assert re.search(r"Reserved \d+ MiB for capturing embeddings.*KV cache size", log, re.DOTALL)
 
