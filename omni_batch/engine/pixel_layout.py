@@ -10,6 +10,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
+from PIL import Image
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import ChannelDimension
 
@@ -38,7 +39,9 @@ def convert_layouts_with_opencv() -> None:
         resized = torch.stack(frames) if len(frames) > 1 else frames[0]
         return resized.reshape(*image.shape[:-2], *resized.shape[-2:])
 
-    TorchvisionBackend.process_image = process_planes  # type: ignore[method-assign]
+    # Older releases of transformers leave the pixels interleaved, which costs nothing.
+    if TorchvisionBackend().process_image(Image.new("RGB", (8, 8))).is_contiguous():
+        TorchvisionBackend.process_image = process_planes  # type: ignore[method-assign]
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):  # elsewhere torch has other kernels
         TorchvisionBackend.resize = resize_interleaved  # type: ignore[method-assign]
 

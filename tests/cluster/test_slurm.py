@@ -60,3 +60,10 @@ def test_data_from_python_is_refused(job, output):
     with pytest.raises(omni_batch.JobError, match=r"source\.data"):
         omni_batch.run(job, cluster="slurm", source={"data": [{"n": 1}]})
     assert not output.exists()
+
+
+def test_tasks_take_a_lambda(job, output):
+    cluster = {"kind": "slurm", "launcher": "local"}
+    wanted = "no row"  # so that no engine is loaded
+    summary = omni_batch.run(job, prompt={"function": lambda row: row["n"] == wanted}, cluster=cluster)
+    assert (summary["status"], summary["filtered"]) == ("complete", ROWS)
