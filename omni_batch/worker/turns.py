@@ -19,7 +19,8 @@ def turn_to_load(config: Any) -> Iterator[None]:
     with ExitStack() as held:
         compiled = None
         if per_gpu := int(os.environ.get("OMNI_BATCH_PER_GPU", 0)):  # set for replicas alone
-            folder = Path(os.environ["VLLM_CACHE_ROOT"], "omni_batch")
+            # Inside vLLM's compile cache, so that whoever deletes that deletes our record of it too.
+            folder = Path(os.environ["VLLM_CACHE_ROOT"], "torch_compile_cache", "omni_batch")
             folder.mkdir(parents=True, exist_ok=True)
             if config.compilation_config.mode:
                 compiled = folder / f"{_compilation_key(config)}.compiled"

@@ -2,14 +2,16 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 
+from omni_batch import JobError
 from omni_batch.config.function import FunctionConfig
 from omni_batch.functions import describe
-from omni_batch.plan.identity import _digest, changes, settings, stored_settings
-from tests.jobs import make_job, planned
+from omni_batch.plan.identity import _digest
+from tests.jobs import planned, work
 
 RULES = """LIMIT = 3
 def short(text, margin=1):
@@ -51,16 +53,16 @@ def test_a_plan_of_the_first_release(tmp_path, monkeypatch, caplog, began, name,
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "old_rules", raising=False)
     (tmp_path / "old_rules.py").write_text(RULES.replace(*edit))
-    source = planned(tmp_path, output={"function": f"old_rules:{began}"}).source
-    record = json.loads((tmp_path / "out/.omni_batch/plan.json").read_text())
+    work(planned(tmp_path, output={"function": f"old_rules:{began}"}))
+    record = json.loads((file := tmp_path / "out/.omni_batch/plan.json").read_text())
     digest = HASHED_BY_RELEASE_0_1_0[began]
     record["settings"]["output.function.source"] = [_digest(digest), f'"{digest}"']
     del record["settings"]["output.function.dependencies"]
     record["settings"].pop("output.function.repeats_globals", None)
+    file.write_text(json.dumps(record))
 
-    job = make_job(tmp_path, output={"function": f"old_rules:{name}"})
-    current = settings(job, source)
-    assert bool(changes(stored_settings(record, job, current), current)) == is_refused
+    with pytest.raises(JobError, match=r"function\.source: was") if is_refused else nullcontext():
+        assert planned(tmp_path, output={"function": f"old_rules:{name}"}).digest == record["digest"]
     assert ("taken to be unchanged" in caplog.text) == warns
 
 

@@ -32,12 +32,8 @@ def shard_jobs(root, output=None, **run):
 
 
 def plan_together(jobs):
-    def plan(job):
-        with turn_to_plan(job):
-            return make_plan(job, lambda source: None)
-
     with ThreadPoolExecutor(len(jobs)) as pool:
-        return list(pool.map(plan, jobs))
+        return list(pool.map(lambda job: make_plan(job, lambda source: None), jobs))
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
