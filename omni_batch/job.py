@@ -58,7 +58,7 @@ def _run_shard(plan: Plan, meter: SharedMeter) -> dict[str, Any]:
         with stoppable(), closing(meter):
             if not spread(plan, rows, meter, run_job):
                 with closing(Log(plan)) as log:
-                    run_rows(plan, rows, meter, log, range(len(plan.job.stages)))
+                    run_rows(plan, rows, meter, log)
     except JobError:
         raise
     except Exception as error:

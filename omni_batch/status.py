@@ -40,7 +40,7 @@ def job_status(path: str, storage_options: Mapping[str, Any] | None = None) -> d
     unfinished = [extent.rows for extent in extents if extent.part is None or extent.strays]
     workers = [_worker(holder, job["run"]) for holder in holders]
     working = [worker for worker in workers if not worker["stalled"]]
-    rate = sum(worker["rows_per_s"] for worker in working)
+    rate = sum(worker["rows_per_s"] for worker in _by_process(working))
     left = sum(total - stage.rows for stage in stages)
     summary = _summary(folder)
     if working or (workers and unfinished):
@@ -74,7 +74,7 @@ def describe(status: Mapping[str, Any]) -> str:
     if len(status["stages"]) > 1:
         lines += [f"  stage {stage['name']}: {stage['rows']:,} rows" for stage in status["stages"]]
     stalled = [worker for worker in status["workers"] if worker["stalled"]]
-    if working := len(status["workers"]) - len(stalled):
+    if working := len(_by_process(worker for worker in status["workers"] if not worker["stalled"])):
         left = "?" if status["seconds_left"] is None else tqdm.format_interval(status["seconds_left"])
         lines.append(f"{working:,} working, {status['rows_per_s']:,.2f} rows/s, {left} left")
     lines += _section(
@@ -120,6 +120,11 @@ def _worker(holder: Holder, run: Mapping[str, Any]) -> dict[str, Any]:
         "rows_per_s": said.get("rows_per_s", 0),
         "stalled": stalled,
     }
+
+
+def _by_process(workers: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """A replica holds two ranges while the first drains."""
+    return list({(worker["host"], worker["pid"]): worker for worker in workers}.values())
 
 
 def _uncovered(spans: list[range], covers: list[range]) -> list[list[int]]:

@@ -7,8 +7,12 @@ and `wide` is truncated.
 import hashlib
 import json
 import pickle
+import queue
 import random
+import threading
 import time
+from collections import deque
+from contextlib import closing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
@@ -27,6 +31,12 @@ from omni_batch.runner.shared_meter import SharedMeter
 from omni_batch.signals import Interrupt
 
 GREEDY = "greedy"
+
+_replica = ContextVar("replica", default=None)  # whose thread this is
+
+
+class _Killed(BaseException):
+    """Ends a replica without a word to its fleet."""
 
 
 def seeded_draw(seed, identity, sample):
@@ -58,8 +68,9 @@ class Backend:
     stop_after: int | None = None  # answers, after which the runner gets a signal
     die_after: int | None = None  # answers, after which one worker is lost
     start_errors: dict = field(default_factory=dict)  # by replica: what its workers, or it, fail with
-    replica: int | None = None  # the one at work
+    kill_after: int | None = None  # answers, after which one replica is lost
     works: list = field(default_factory=list)  # all that were answered
+    batches: list = field(default_factory=list)  # as they were submitted
     draws: count = field(default_factory=count)
 
     def install(self, monkeypatch, with_report=False):
@@ -74,7 +85,7 @@ class Backend:
         monkeypatch.setattr(workers, "Worker", lambda *arguments: StandInWorker(self, *arguments))
         monkeypatch.setattr(spread, "ReplicaProcess", lambda start, share: StandInReplica(self, start, share))
         monkeypatch.setattr(spread, "local_shares", shares)
-        monkeypatch.setattr(fleet, "POLL_S", 0)
+        monkeypatch.setattr(fleet, "POLL_S", 0.0005)
         if not with_report:
             monkeypatch.setattr(job, "write_report", lambda *_: None)
         return self
@@ -121,10 +132,13 @@ class StandInWorker:
     def submit(self, works):
         assert self.widths and not self.closed
         self._waiting += works
+        self._backend.batches.append(works)
 
     def poll(self, timeout_s, expecting):
-        backend = self._backend
-        if error := backend.start_errors.get(backend.replica):
+        backend, replica = self._backend, _replica.get()
+        if replica and replica.is_stopped:
+            raise _Killed
+        if error := backend.start_errors.get(replica and replica.index):
             raise error
         self.widths, self.loaded = Widths(), True
         if not self._waiting:
@@ -133,6 +147,9 @@ class StandInWorker:
         if backend.stop_after is not None and len(backend.works) >= backend.stop_after:
             backend.stop_after = None
             raise Interrupt("SIGTERM")
+        if replica and backend.kill_after is not None and len(backend.works) >= backend.kill_after:
+            backend.kill_after = None
+            raise _Killed
         if backend.die_after is not None and len(backend.works) >= backend.die_after:
             backend.die_after = None
             raise BackendLost("the engine died")
@@ -145,33 +162,51 @@ class StandInWorker:
 
 
 class StandInReplica:
-    """Takes the place of `cluster.replica.ReplicaProcess`. It does its unit when it is asked for news."""
+    """Takes the place of `cluster.replica.ReplicaProcess`, with a thread. Its signals go to the job."""
 
     def __init__(self, backend, start, share):
-        self._backend, self._index, self._plan = backend, share.index, pickle.loads(start.plan)
-        self._meter, self._unit, self._has_ended = SharedMeter(), None, False
+        self.index, self.is_stopped, self.units = share.index, False, queue.SimpleQueue()
+        self._backend, self._meter, self._beats = backend, SharedMeter(), deque()
+        if not isinstance(backend.start_errors.get(self.index), ReplicaLost):
+            self.tell()
+        self._thread = threading.Thread(target=self._serve, args=[pickle.loads(start.plan)], daemon=True)
+        self._signal = None
+        self._thread.start()
 
     def send(self, unit):
-        self._unit = unit
+        self.units.put(pickle.loads(pickle.dumps(unit)))
+
+    def tell(self, **news):
+        self._beats.append(Beat(self._meter.take(), self._meter.loaded, **news))
 
     def beats(self):
-        if self._has_ended or isinstance(self._backend.start_errors.get(self._index), ReplicaLost):
+        if signal := self._signal:
+            self._signal = None
+            raise signal
+        if self._beats:
+            return [self._beats.popleft()]
+        if not self._thread.is_alive() or isinstance(self._backend.start_errors.get(self.index), ReplicaLost):
             raise ReplicaLost("ended with status 1")
-        if self._unit is None or self._backend.chance.random() < 0.5:
-            return [Beat(loaded=self._meter.loaded)]
-        unit, self._unit, self._backend.replica = self._unit, None, self._index
-        log = Log(self._plan, self._index)
-        try:
-            error = serve._attempt(self._plan, unit, self._meter, log)
-        finally:
-            self._backend.replica = None
-            log.close()
-        return [Beat(self._meter.take(), self._meter.loaded, True, error)]
+        return []
 
     def stop(self):
-        self._has_ended = True
+        self.is_stopped = True
+        self.units.put(None)
+        self.units.put(None)  # one may answer its feed
+        self._thread.join()
+        self._signal = None
 
     kill = stop
+
+    def _serve(self, plan):
+        _replica.set(self)
+        try:
+            with closing(Log(plan, self.index)) as log, workers.workers() as pool:
+                serve.serve(plan, self, pool, self._meter, log)
+        except Interrupt as signal:
+            self._signal = signal
+        except _Killed:
+            pass
 
 
 def _text_of(content):

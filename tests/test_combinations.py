@@ -1,7 +1,8 @@
 """Where features meet: random jobs over dirty rows, run piecemeal, against a plain reference.
 
 A case is a few generations of one job. Each edits the rows, may reuse the outputs before it, and is run in
-shards and replicas through signals, lost workers and a full disk. To try more cases:
+shards and replicas through signals, lost workers and a full disk. Its lookahead is often so small that rows
+which share a picture or a prompt are pulled together from beyond it. To try more cases:
 
     OMNI_BATCH_CASES=5000 pytest tests/test_combinations.py
 """
@@ -102,7 +103,7 @@ class Generation:
             "run": {
                 "max_error_rate": 1,
                 "reuse": self.reuse,
-                "lookahead_rows": chance.choice([5, 999]),
+                "lookahead_rows": chance.choice([2, 5, 999]),
                 **run,
             },
             "cluster": {"replicas": replicas, "unit_rows": chance.choice([None, 4])},
@@ -112,7 +113,7 @@ class Generation:
     def run_into_trouble(self, monkeypatch, **run):
         """One shard, or all rows, as far as they get."""
         chance, backend = self.chance, self.backend
-        trouble = chance.choice(["stop_after", "stop_after", "die_after", "disk"])
+        trouble = chance.choice(["stop_after", "stop_after", "die_after", "kill_after", "disk"])
         shards, writes_left, put = chance.choice([1, 1, 2, 3]), chance.randint(1, 20), Folder._put
 
         def filling(folder, files):
@@ -127,7 +128,8 @@ class Generation:
             else:
                 patch.setattr(backend, trouble, len(backend.works) + chance.randint(1, len(self.rows)))
             try:
-                self.run(chance.choice([1, 1, 2]), shard=f"{chance.randrange(shards)}/{shards}", **run)
+                replicas = 2 if trouble == "kill_after" else chance.choice([1, 1, 2])
+                self.run(replicas, shard=f"{chance.randrange(shards)}/{shards}", **run)
             except RunError as error:
                 assert "the disk is full" in str(error)
 

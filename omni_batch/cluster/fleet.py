@@ -3,17 +3,17 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 
-from omni_batch.cluster.replica import Beat, Replica, ReplicaLost, Start, Unit
+from omni_batch.cluster.replica import Beat, Replica, ReplicaLost, Start
 from omni_batch.cluster.units import Units
 from omni_batch.config.function import pickled_with_functions
 from omni_batch.errors import RunError
 from omni_batch.plan import Plan
 from omni_batch.runner.fail_fast import FirstRowsFailed
 from omni_batch.runner.shared_meter import SharedMeter
-from omni_batch.store.lease import HEARTBEAT_S, Busy
+from omni_batch.store.lease import HEARTBEAT_S
 
 POLL_S = 0.05
 # Of the 10 s that a signal allows, the rest is for the summary.
@@ -33,7 +33,9 @@ class _Seat:
     is_up: bool = False
     loaded: bool = False
     silent_s: float = 0
-    unit: range | None = None
+    units: list[range] = field(default_factory=list)
+    is_idle: bool = True
+    asks: bool = False
     rows: float = 0
     busy_s: float = 0
 
@@ -56,21 +58,21 @@ class Fleet:
             for index, launch in enumerate(self._launchers):
                 self._seats[index] = _Seat(launch(self._start), index)
             for stage in range(len(self._plan.job.stages)):
-                self._run_stage(stage, rows)
+                with closing(Units(self._plan, stage, rows, len(self._seats))) as units:
+                    self._run_stage(stage, rows, units)
             for seat in self._seats.values():
                 if seat.losses:  # the others finished while it was still being restarted
                     self._meter.note_failed_replica(seat.index, seat.last_loss)
         finally:
             self._stop()
 
-    def _run_stage(self, stage: int, rows: range) -> None:
+    def _run_stage(self, stage: int, rows: range, units: Units) -> None:
         job, seats = self._plan.job, self._seats.values()
-        units = Units(self._plan, stage, rows, len(seats))
         self._meter.begin(job.stages[stage].name, len(rows), units.committed, job.run.retry_errors)
         for seat in seats:
             seat.rows = seat.busy_s = 0
         ticked = time.monotonic()
-        while units or any(seat.unit for seat in seats):
+        while units or not all(seat.is_idle for seat in seats):
             time.sleep(POLL_S)
             # A pause of this process is no fault of the replicas.
             elapsed_s, ticked = min(time.monotonic() - ticked, 1), time.monotonic()
@@ -79,33 +81,40 @@ class Fleet:
                     self._follow(seat, units, elapsed_s)
                 except ReplicaLost as lost:
                     self._replace(seat, units, f"replica {seat.index} {lost}")
-                if self._seats.get(seat.index) is seat and seat.is_up and seat.unit is None:
-                    seat.unit = units.take(seat.rows / max(seat.busy_s, 1))
-                    if seat.unit:
-                        seat.replica.send(Unit(stage, seat.unit))
+                if self._seats.get(seat.index) is seat and seat.is_up and (seat.is_idle or seat.asks):
+                    self._supply(seat, units)
             if all(not seat.is_up and seat.silent_s > job.run.startup_timeout_s for seat in seats):
                 raise RunError(
                     f"no replica came up in run.startup_timeout_s={job.run.startup_timeout_s:g} s."
                 )
             self._meter.show(any(seat.loaded for seat in seats))
 
+    def _supply(self, seat: _Seat, units: Units) -> None:
+        if unit := units.take(seat.rows / max(seat.busy_s, 1)):
+            seat.units.append(unit.rows)
+            seat.is_idle = False
+        if unit or seat.asks:
+            seat.replica.send(unit)
+        seat.asks = False
+
     def _follow(self, seat: _Seat, units: Units, elapsed_s: float) -> None:
         seat.silent_s += elapsed_s
-        seat.busy_s += elapsed_s if seat.unit and seat.loaded else 0
+        seat.busy_s += elapsed_s if seat.units and seat.loaded else 0
         beats = seat.replica.beats()
         for beat in beats:
             self._count(seat, beat)
         for beat in beats:
-            if beat.unit_ended and seat.unit:
-                # Whoever holds the rows may be a replica that was given up for lost, and is not.
-                if isinstance(beat.error, Busy):
-                    units.put_back(seat.unit, HEARTBEAT_S)
-                elif beat.error and (beat.loaded or isinstance(beat.error, FirstRowsFailed)):
-                    raise beat.error
-                elif beat.error:  # its engine cannot start, which may be the fault of its device alone
-                    self._give_up(seat, units, beat.error)
-                    return
-                seat.unit = None
+            if beat.error and (beat.loaded or isinstance(beat.error, FirstRowsFailed)):
+                raise beat.error
+            if beat.error:  # its engine cannot start, which may be the fault of its device alone
+                self._give_up(seat, units, beat.error)
+                return
+            if beat.ended:
+                seat.units.remove(beat.ended)
+                units.end(beat.ended)
+            seat.asks, seat.is_idle = seat.asks or beat.asks, seat.is_idle or beat.is_idle
+            while seat.is_idle and seat.units:  # it found them held by another process
+                units.put_back(seat.units.pop(), HEARTBEAT_S)
         if seat.is_up and seat.silent_s > (limit := self._plan.job.cluster.silence_timeout_s):
             raise ReplicaLost(f"gave no sign of life for {limit:g} s")
 
@@ -134,8 +143,8 @@ class Fleet:
 
     def _end(self, seat: _Seat, units: Units) -> None:
         seat.replica.kill()
-        if seat.unit:
-            units.put_back(seat.unit)
+        for rows in seat.units:
+            units.put_back(rows)
 
     def _stop(self) -> None:
         running = [seat for seat in self._seats.values() if seat.is_up]

@@ -16,9 +16,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from omni_batch.cluster.devices import Share, gpus_per_replica
 from omni_batch.cluster.fleet import Launcher
-from omni_batch.cluster.replica import BEAT_S, Beat, ReplicaLost, ReplicaProcess, Start, Unit
+from omni_batch.cluster.replica import BEAT_S, Beat, ReplicaLost, ReplicaProcess, Start
 from omni_batch.config import Job
 from omni_batch.errors import JobError, RunError
+from omni_batch.runner.open_units import Unit
 
 Resources = dict[str, float]
 
@@ -103,7 +104,7 @@ class _RayReplica:
         ).remote(start, index, bundle)
         self._listen()
 
-    def send(self, unit: Unit) -> None:
+    def send(self, unit: Unit | None) -> None:
         self._actor.send.remote(unit)
 
     def beats(self) -> list[Beat]:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from omni_batch.cluster.devices import Share, replica_environment
 from omni_batch.io.child import fatal_signal, start_child, wait_briefly
+from omni_batch.runner.open_units import Unit
 
 BEAT_S = 1.0
 
@@ -24,19 +25,15 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Unit:
-    stage: int
-    rows: range
-
-
-@dataclass(frozen=True)
 class Beat:
     """A replica's sign of life. The first says that it is ready for a unit."""
 
     counts: dict[str, float] = field(default_factory=dict)
     loaded: bool = False
-    unit_ended: bool = False
-    error: Exception | None = None  # that ended the unit
+    ended: range | None = None  # the rows of a unit that it has committed
+    asks: bool = False  # for one more unit, and waits for that or for None
+    is_idle: bool = False  # again, and has let go of any unit that it has not ended
+    error: Exception | None = None  # that left it idle
 
 
 class ReplicaLost(Exception):
@@ -46,7 +43,7 @@ class ReplicaLost(Exception):
 class Replica(Protocol):
     """No method waits for the replica, so a frozen one cannot freeze the job."""
 
-    def send(self, unit: Unit) -> None: ...
+    def send(self, unit: Unit | None) -> None: ...
 
     def beats(self) -> list[Beat]:
         """What has come in. Raises `ReplicaLost` once nothing more will."""
@@ -71,9 +68,9 @@ class ReplicaProcess:
         self._beats: queue.SimpleQueue[Beat | None] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(start, share), daemon=True).start()
 
-    def send(self, unit: Unit) -> None:
-        with suppress(OSError):  # `beats` reports the loss
-            self._channel.send(unit)
+    def send(self, unit: Unit | None) -> None:
+        """A unit can be too large for the socket's buffer. Each is answered before the next is sent."""
+        threading.Thread(target=self._send, args=[unit], daemon=True).start()
 
     def beats(self, timeout_s: float = 0) -> list[Beat]:
         beats: list[Beat] = []
@@ -92,6 +89,10 @@ class ReplicaProcess:
         self._process.kill()
         wait_briefly(self._process)
         self._channel.close()
+
+    def _send(self, unit: Unit | None) -> None:
+        with suppress(OSError):  # `beats` reports the loss
+            self._channel.send(unit)
 
     def _cause_of_death(self) -> str:
         name = fatal_signal(self._process)

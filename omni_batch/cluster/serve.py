@@ -1,4 +1,4 @@
-"""Inside a replica: run each unit through the one worker loop, and keep the engine between them."""
+"""Inside a replica: run units through one loop and one engine, taking the next while the last drains."""
 
 import os
 import pickle
@@ -9,36 +9,46 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import closing, redirect_stderr, suppress
-from dataclasses import replace
-from typing import NoReturn, TextIO, cast
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
+from typing import Any, NoReturn, Protocol, TextIO, cast
 
-from omni_batch.cluster.replica import BEAT_S, Beat, Unit
+from omni_batch.cluster.replica import BEAT_S, Beat
 from omni_batch.errors import JobError, RunError, Stopped
 from omni_batch.io.channel import Channel
 from omni_batch.plan import Plan
 from omni_batch.runner.log import Log
-from omni_batch.runner.rows import run_rows
+from omni_batch.runner.open_units import HeldUnits, Unit
+from omni_batch.runner.rows import holding, pointing_to
 from omni_batch.runner.shared_meter import SharedMeter
-from omni_batch.runner.workers import keep_engine, workers
+from omni_batch.runner.stage import run_stage
+from omni_batch.runner.workers import Workers, keep_engine, workers
 from omni_batch.secrets import redacting
 from omni_batch.signals import stoppable
+from omni_batch.store.lease import Busy
 from omni_batch.terminal import best_effort_output
 
 
-class _Parent:
+class Parent(Protocol):
+    units: queue.SimpleQueue[Unit | None]
+
+    def tell(self, **news: Any) -> None:
+        """Send a `Beat` with these fields."""
+
+
+class _ParentProcess:
     """The process that started this one, which does not outlive it."""
 
     def __init__(self, channel: Channel, meter: SharedMeter) -> None:
-        self.units: queue.SimpleQueue[Unit] = queue.SimpleQueue()
+        self.units: queue.SimpleQueue[Unit | None] = queue.SimpleQueue()
         self._channel, self._meter = channel, meter
         self._sending = threading.Lock()
         for work in (self._listen, self._beat):
             threading.Thread(target=work, daemon=True).start()
 
-    def tell(self, unit_ended: bool = False, error: Exception | None = None) -> None:
+    def tell(self, **news: Any) -> None:
         with self._sending, suppress(OSError):
-            self._channel.send(Beat(self._meter.take(), self._meter.loaded, unit_ended, error))
+            self._channel.send(Beat(self._meter.take(), self._meter.loaded, **news))
 
     def _beat(self) -> None:
         while True:
@@ -64,7 +74,7 @@ def main() -> NoReturn:
         os._exit(1)
     plan: Plan = pickle.loads(start.plan)
     meter = SharedMeter()
-    parent = _Parent(channel, meter)
+    parent = _ParentProcess(channel, meter)
     log = Log(plan, share.index)
     with (
         closing(log),
@@ -75,23 +85,43 @@ def main() -> NoReturn:
     ):
         pool.sharers, pool.expected_rows = share.sharers, start.rows
         with suppress(Stopped), stoppable():
-            while True:
-                error = _attempt(plan, parent.units.get(), meter, log)
-                log.save()  # before the parent hears of an error, at which it may kill this process
-                parent.tell(unit_ended=True, error=error)
+            serve(plan, parent, pool, meter, log)
         parent.tell()
     os._exit(75)
 
 
-def _attempt(plan: Plan, unit: Unit, meter: SharedMeter, log: Log) -> Exception | None:
-    job = plan.job
-    if unit.rows.start != job.run.rows_of(plan.source.num_rows).start:
-        # Only the shard's own first rows may show it to be hopeless; these could be one bad file.
-        lenient = job.run.model_copy(update={"max_error_rate": 1})
-        plan = replace(plan, job=job.model_copy(update={"run": lenient}))
+def serve(plan: Plan, parent: Parent, pool: Workers, meter: SharedMeter, log: Log) -> None:
+    @contextmanager
+    def ending(unit: Unit, lease: ExitStack) -> Iterator[Unit]:
+        with lease:
+            yield unit
+        log.save()
+        parent.tell(ended=unit.rows)
+
+    def held_units(first: Unit) -> HeldUnits:
+        unit: Unit | None = first
+        while unit:
+            lease = ExitStack()
+            try:
+                lease.enter_context(holding(plan, unit.rows, meter))
+            except Busy:  # whoever holds the rows may be a replica that was given up for lost, and is not
+                return
+            yield ending(unit, lease)
+            parent.tell(asks=True)
+            unit = parent.units.get()
+
+    while unit := parent.units.get():
+        error = _attempt(plan, unit.stage, held_units(unit), pool, meter, log)
+        log.save()  # before the parent hears of an error, at which it may kill this process
+        parent.tell(is_idle=True, error=error)
+
+
+def _attempt(
+    plan: Plan, number: int, units: HeldUnits, pool: Workers, meter: SharedMeter, log: Log
+) -> Exception | None:
     try:
-        with redacting(job):
-            run_rows(plan, unit.rows, meter, log, stages=[unit.stage])
+        with redacting(plan.job), pointing_to(log):
+            run_stage(plan, number, units, pool, meter, log.write)
     except (JobError, RunError) as error:
         log.write(f"{error}\n")
         return error

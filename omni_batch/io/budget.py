@@ -25,7 +25,7 @@ class Account:
 
     def __init__(self, limit: int, then: Self | None = None) -> None:
         self.limit = limit
-        self.held = self.peak = 0
+        self.held = 0
         self._onward: list[Account] = [self, *(then._onward if then else ())]
         self._changed: threading.Condition = then._changed if then else threading.Condition()
         self._queue: deque[object] = deque()
@@ -57,7 +57,6 @@ class Account:
         """Count bytes that are in memory already, whether or not they fit."""
         with self._changed:
             self.held += size
-            self.peak = max(self.peak, self.held)
 
     def release(self, size: int) -> None:
         with self._changed:

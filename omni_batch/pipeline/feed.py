@@ -7,29 +7,32 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-
-import pyarrow as pa
+from typing import NamedTuple
 
 from omni_batch.columns.table import Widths
+from omni_batch.config import Stage
 from omni_batch.errors import RowError
 from omni_batch.io.budget import Budget
 from omni_batch.media.fetch import Fetcher
 from omni_batch.media.reservation import BoundedFetcher
 from omni_batch.pipeline.admission import Admission, RequestBatch
 from omni_batch.pipeline.order import Block, Request, blocks, held_bytes, request_digest
+from omni_batch.pipeline.read import Inputs, lookahead_rows
+from omni_batch.pipeline.survey import Survey
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Prompt
 
 # Batches being fetched or ready. At 100 ms a URL, that is about 500 a second.
 DEPTH = 48
-# Every part in the lookahead gets a journal file at each commit.
-PARTS_IN_VIEW = 64
 # The share of a block that is still to go out when the next is full, which gives time to sort that one.
 OVERLAP = 0.1
 
 
-def lookahead_rows(plan: Plan) -> int:
-    return min(plan.job.run.lookahead_rows, PARTS_IN_VIEW * plan.part_rows)
+class Reading(NamedTuple):
+    """One range of rows. No block holds rows of two."""
+
+    inputs: Iterable[Inputs]
+    survey: Survey | None = None  # that the inputs draw on
 
 
 def source_fetcher(plan: Plan) -> Fetcher:
@@ -45,18 +48,11 @@ def source_fetcher(plan: Plan) -> Fetcher:
 
 
 class Feed:
-    def __init__(
-        self,
-        plan: Plan,
-        number: int,
-        inputs: Iterable[tuple[pa.Table, list[Prompt | RowError]]],
-        salt: bytes,
-        budget: Budget,
-    ) -> None:
+    def __init__(self, plan: Plan, number: int, readings: Iterable[Reading], budget: Budget) -> None:
         stage = plan.job.stages[number]
         self.exhausted = False
         self.admission = Admission(plan.job, stage, budget)
-        self._budget, self._salt, self._max_rows = budget, salt, lookahead_rows(plan)
+        self._budget, self._salt, self._max_rows = budget, plan.hashing(number).salt, lookahead_rows(plan)
         self._fetcher = BoundedFetcher(source_fetcher(plan).fetch, budget.fetched)
         self._ready: queue.SimpleQueue[RequestBatch | BaseException | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(DEPTH)
@@ -64,8 +60,10 @@ class Feed:
         self._closed = False
         self._leaving: Block | None = None
         self._filled_bytes = 0  # counted so far, of the block that is being read
-        max_bytes = int(budget.lookahead.limit * (1 - OVERLAP))
-        work = (self._produce, blocks(inputs, stage, salt, self._max_rows, max_bytes, self._pace))
+        self._is_wanted = False
+        self._sent_rows = 0
+        self._changed = threading.Event()
+        work = (self._produce, self._blocks(readings, stage))
         threading.Thread(target=self._reporting_failure, args=work, daemon=True).start()
 
     def get(self, widths: Widths, is_idle: bool) -> list[Request] | None:
@@ -77,7 +75,12 @@ class Feed:
             self.exhausted, self.admission.waiting = item is None, item
             if item and item.lookahead_bytes:  # once for a batch that was fetched in several groups
                 self._room.release()
-        return (self.admission.waiting and self.admission.admit(widths, is_idle)) or None
+        requests = self.admission.admit(widths, is_idle) if self.admission.waiting else []
+        if requests or not self._is_wanted:
+            self._is_wanted = True
+            self._sent_rows += sum(len(request.positions) for request in requests)
+            self._changed.set()
+        return requests or None
 
     def close(self) -> None:
         self._closed = True
@@ -85,6 +88,26 @@ class Feed:
         self._budget.lookahead.close()
         self._budget.fetched.close()
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _blocks(self, readings: Iterable[Reading], stage: Stage) -> Iterator[Block]:
+        max_bytes, read_rows = int(self._budget.lookahead.limit * (1 - OVERLAP)), 0
+        for inputs, survey in readings:
+            # Rows that are read ahead of the survey leave their followers behind.
+            while survey and not (survey.done.is_set() or (self._is_wanted and survey.has_had_head_start)):
+                self._wait(survey.done)
+            largest = 0
+            for block in blocks(inputs, stage, self._salt, self._max_rows, max_bytes, self._pace):
+                read_rows, largest = read_rows + block.num_rows, max(largest, block.num_rows)
+                yield block
+            # Taken any sooner, the next range would wait here while another replica could compute it.
+            while read_rows - self._sent_rows > OVERLAP * largest:
+                self._wait(self._changed)
+                self._changed.clear()
+
+    def _wait(self, event: threading.Event) -> None:
+        event.wait(0.02)
+        if self._closed:
+            raise CancelledError
 
     def _produce(self, blocks: Iterator[Block]) -> None:
         upcoming: Future[Block | None] = self._pool.submit(next, blocks, None)

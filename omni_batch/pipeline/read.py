@@ -19,41 +19,85 @@ from omni_batch.store.ledger import INDEX
 # The columns that go on to the output, led by INDEX, and a prompt for each row.
 Inputs = tuple[pa.Table, list[Prompt | RowError]]
 
+ERROR = "__error"  # why the row cannot be read
+_FILE, _ROW = "__file", "__row"
+# Every part in the lookahead gets a journal file at each commit.
+PARTS_IN_VIEW = 64
+
+
+class StageReader:
+    """Reading and prompt building are separate steps, so that rows can be reordered between them."""
+
+    def __init__(self, plan: Plan, number: int) -> None:
+        job, schema = plan.job, plan.source.schema
+        self.plan, self.stage, self._number = plan, job.stages[number], number
+        self.lookahead_rows = lookahead_rows(plan)
+        self._builder = prompt_builder(job, number, schema)
+        self.prompt_columns = self._builder.columns
+        self._is_last = is_last = number == len(job.stages) - 1
+        self._conversation = (
+            job.conversation_stage.prompt.messages if is_last and job.output.conversation else None
+        )
+        earlier = _earlier_fields(job, number).names
+        names = input_names(schema, set(earlier))  # as this stage's prompt sees them
+        kept = kept_names(job, schema) if is_last else {}
+        used = {*self.prompt_columns, self._conversation}
+        self._columns = {name: new for name, new in names.items() if new in used or name in kept}
+        before = job.prefix(job.stages[number - 1]) if number else None
+        outcome = [f"{before}{name}" for name in ("error_stage", "error", "filtered")]
+        self._outcome = [name for name in outcome if name in earlier]
+        self._earlier = [name for name in earlier if is_last or name in {*self.prompt_columns, *outcome}]
+        file_field, row_field, _ = identity_fields(job)
+        self._carried = {
+            INDEX: INDEX,
+            file_field.name: _FILE,
+            row_field.name: _ROW,
+            **{new: names[name] for name, new in kept.items()},
+            **{name: name for name in (earlier if is_last else ())},
+        }
+
+    def tables(self, rows: range, pending: Iterable[np.ndarray]) -> Iterator[pa.Table]:
+        """The columns that the stage needs, with each row's place in the source and its `ERROR`."""
+        for batch, positions in _pending_rows(
+            self.plan, self._number, rows, pending, self._columns, self._earlier
+        ):
+            table = batch.table if len(positions) == len(batch.table) else _take(batch.table, positions)
+            # As bytes, since a cause may quote text that is not valid Unicode.
+            causes = {place: cause.encode(errors="surrogatepass") for place, cause in batch.errors.items()}
+            errors = map(causes.get, positions.tolist())
+            added = {
+                INDEX: pa.array(batch.first_index + positions),
+                _FILE: pa.repeat(batch.file, len(positions)),
+                _ROW: pa.array(batch.first_row + positions),
+                ERROR: pa.array(errors, pa.binary()) if batch.errors else pa.nulls(len(table), pa.binary()),
+            }
+            for name, column in added.items():
+                table = table.append_column(name, column)
+            yield table
+
+    def inputs(self, table: pa.Table) -> Inputs:
+        refused = _unanswered(table, self._outcome) if self._number else {}
+        for place, cause in enumerate(
+            table[ERROR].to_pylist() if table[ERROR].null_count < len(table) else ()
+        ):
+            if cause is not None:
+                refused[place] = RowError("read", cause.decode(errors="surrogatepass"))
+        shaped, without_prompt = self._builder.shape(table, refused)
+        carried = {new: table[name] for new, name in self._carried.items()}
+        if self._conversation:
+            is_own = self.plan.job.conversation_stage is self.stage
+            carried[CONVERSATION] = (shaped if is_own else table)[self._conversation]
+        prompts = self._builder.prompts(shaped, without_prompt)
+        return pa.table(carried), prompts if self._is_last else list(map(_with_one_sample, prompts))
+
 
 def read_inputs(plan: Plan, number: int, rows: range, pending: Iterable[np.ndarray]) -> Iterator[Inputs]:
-    job, schema = plan.job, plan.source.schema
-    builder = prompt_builder(job, number, schema)
-    is_last = number == len(job.stages) - 1
-    kept = kept_names(job, schema) if is_last else {}
-    conversation = job.conversation_stage.prompt.messages if is_last and job.output.conversation else None
-    earlier = _earlier_fields(job, number).names
-    names = input_names(schema, set(earlier))  # as this stage's prompt sees them
-    used = {*builder.columns, conversation}
-    columns = {name: new for name, new in names.items() if new in used or name in kept}
-    before = job.prefix(job.stages[number - 1]) if number else None
-    outcome = [f"{before}{name}" for name in ("error_stage", "error", "filtered")]
-    needed = [name for name in earlier if is_last or name in {*builder.columns, *outcome}]
-    file_field, row_field, _ = identity_fields(job)
+    reader = StageReader(plan, number)
+    return map(reader.inputs, reader.tables(rows, pending))
 
-    for batch, positions in _pending_rows(plan, number, rows, pending, columns, needed):
-        table = batch.table if len(positions) == len(batch.table) else _take(batch.table, positions)
-        refused = _unanswered(table, [name for name in outcome if name in earlier]) if number else {}
-        for place, position in enumerate(positions.tolist() if batch.errors else ()):
-            if position in batch.errors:
-                refused[place] = RowError("read", batch.errors[position])
-        shaped, without_prompt = builder.shape(table, refused)
-        carried = {
-            INDEX: batch.first_index + positions,
-            file_field.name: pa.repeat(batch.file, len(positions)),
-            row_field.name: batch.first_row + positions,
-            **{new: table[names[name]] for name, new in kept.items()},
-            **{name: table[name] for name in (earlier if is_last else ())},
-        }
-        if conversation:
-            is_own = job.conversation_stage is job.stages[number]
-            carried[CONVERSATION] = (shaped if is_own else table)[conversation]
-        prompts = builder.prompts(shaped, without_prompt)
-        yield pa.table(carried), prompts if is_last else list(map(_with_one_sample, prompts))
+
+def lookahead_rows(plan: Plan) -> int:
+    return min(plan.job.run.lookahead_rows, PARTS_IN_VIEW * plan.part_rows)
 
 
 def _with_one_sample(prompt: Prompt | RowError) -> Prompt | RowError:

@@ -17,9 +17,9 @@ from omni_batch.errors import RowError
 from omni_batch.io.budget import Budget
 from omni_batch.io.folder import Folder
 from omni_batch.media.reservation import BoundedFetcher
-from omni_batch.pipeline.feed import DEPTH, lookahead_rows, source_fetcher
+from omni_batch.pipeline.feed import DEPTH, source_fetcher
 from omni_batch.pipeline.order import MAX_CARRIED_BYTES, is_deterministic
-from omni_batch.pipeline.read import read_inputs
+from omni_batch.pipeline.read import lookahead_rows, read_inputs
 from omni_batch.pipeline.results import output_table
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Prompt

@@ -1,29 +1,45 @@
-"""Computing a range of rows in this process. Every kind of cluster ends up here."""
+"""Computing a range of rows in this process."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from omni_batch.columns.schema import output_schema, stage_fields
 from omni_batch.errors import RunError
 from omni_batch.plan import Plan
 from omni_batch.runner.log import Log
+from omni_batch.runner.open_units import Unit
 from omni_batch.runner.shared_meter import SharedMeter
 from omni_batch.runner.stage import run_stage
 from omni_batch.runner.workers import Workers, workers
 
 
-def run_rows(plan: Plan, rows: range, meter: SharedMeter, log: Log, stages: Iterable[int]) -> None:
+def run_rows(plan: Plan, rows: range, meter: SharedMeter, log: Log) -> None:
     """Hold these rows, and compute what is missing of them."""
-    with workers() as pool, plan.lease(rows) as held:
-        meter.report = held.report
+    with workers() as pool, holding(plan, rows, meter), pointing_to(log):
+        if not plan.source.num_rows:
+            _write_empty(plan, pool, log)
+        for number in range(len(plan.job.stages)):
+            run_stage(plan, number, iter([nullcontext(Unit(number, rows))]), pool, meter, log.write)
+
+
+@contextmanager
+def holding(plan: Plan, rows: range, meter: SharedMeter) -> Iterator[None]:
+    with plan.lease(rows) as held:
+        meter.leases.append(held)
         try:
-            if not plan.source.num_rows:
-                _write_empty(plan, pool, log)
-            for number in stages:
-                run_stage(plan, number, rows, pool, meter, log.write)
-        except RunError as error:
-            if log.location:
-                error.args = (f"{error}\nThe engine's log is {log.location}",)
-            raise
+            yield
+        finally:
+            meter.leases.remove(held)
+
+
+@contextmanager
+def pointing_to(log: Log) -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        if log.location:
+            error.args = (f"{error}\nThe engine's log is {log.location}",)
+        raise
 
 
 def _write_empty(plan: Plan, pool: Workers, log: Log) -> None:

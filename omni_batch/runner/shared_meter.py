@@ -3,18 +3,19 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from omni_batch.runner.progress import Meter
+from omni_batch.store.lease import Lease
 
 
 class SharedMeter(Meter):
-    """Progress across all of this process's leases. `report` publishes it in the one now held."""
+    """Progress across all of this process's leases. It is published in those now held."""
 
     def __init__(self) -> None:
         super().__init__(self._stamp)
-        self.report: Callable[[dict[str, Any]], None] = lambda _: None
+        self.leases: list[Lease] = []
         self.loaded = False
         self._taken: dict[str, float] = {}
         self._outcomes: Counter[str] = Counter()  # of this invocation, over all its ranges
@@ -62,4 +63,5 @@ class SharedMeter(Meter):
         """A lease beats even while its engine hangs, so say when the rows last moved."""
         if (position := (status["stage"], status["rows"], self.loaded)) != self._advance[0]:
             self._advance = (position, time.time())
-        self.report({**status, "loaded": self.loaded, "advanced": self._advance[1]})
+        for held in self.leases.copy():
+            held.report({**status, "loaded": self.loaded, "advanced": self._advance[1]})

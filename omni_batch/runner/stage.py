@@ -1,11 +1,9 @@
-"""One stage over one range of rows: copy what can be reused, and put together the loop for the rest."""
+"""One stage over one or more ranges of rows: put together the loop for what cannot be reused."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from itertools import chain
-
-import numpy as np
 
 from omni_batch.columns.table import Widths
 from omni_batch.config import Stage
@@ -16,13 +14,12 @@ from omni_batch.pipeline.groups import Groups
 from omni_batch.pipeline.long_clips import piece_by_piece
 from omni_batch.pipeline.multi_turn import turn_by_turn
 from omni_batch.pipeline.order import Request
-from omni_batch.pipeline.read import read_inputs
-from omni_batch.pipeline.results import Finished, results_tables, row_identities
+from omni_batch.pipeline.results import Finished, row_identities
 from omni_batch.plan import Plan
-from omni_batch.reuse.copy import Copier
 from omni_batch.reuse.sample_assignment import claimed_index
 from omni_batch.runner.fail_fast import FailFast
 from omni_batch.runner.loop import Loop
+from omni_batch.runner.open_units import HeldUnits, OpenUnits
 from omni_batch.runner.progress import Meter
 from omni_batch.runner.recovery import Recovery, harmless_prompt
 from omni_batch.runner.workers import Workers
@@ -30,28 +27,21 @@ from omni_batch.worker.process import Worker
 
 
 def run_stage(
-    plan: Plan, number: int, rows: range, workers: Workers, meter: Meter, log: Callable[[str], None]
+    plan: Plan, number: int, units: HeldUnits, workers: Workers, meter: Meter, log: Callable[[str], None]
 ) -> None:
     job, stage = plan.job, plan.job.stages[number]
-    ledger, retry = plan.ledger(number), job.run.retry_errors
     budget = Budget(job.run, workers.sharers)
-    with ledger.writer(rows, retry, budget) as writer:
-        if not any(map(len, ledger.pending(rows, retry))):
+    with OpenUnits(plan, number, units, budget, meter) as opened:
+        readings = opened.readings()
+        if (first := next(readings, None)) is None:
             return
-        meter.begin(stage.name, len(rows), ledger.progress(rows), retry, bool(job.run.reuse))
-        copier = Copier(plan, number, budget) if job.run.reuse else None
-        for count in copier.copy(ledger.pending(rows, retry), writer.add) if copier else ():
-            meter.count_reused(count)
-        pending = filter(len, ledger.pending(rows, retry))
-        if (first := next(pending, None)) is None:
-            return
-        fail_fast = FailFast(job.run, rows)
-        identities = _seed_identities(plan, number, copier)
+        # Only the shard's own first rows may show it to be hopeless; later ones could be one bad file.
+        is_first = opened.first_rows.start == job.run.rows_of(plan.source.num_rows).start
+        fail_fast = FailFast(job.run, opened.first_rows if is_first else range(0))
 
         def commit(widths: Widths, finished: Finished) -> None:
             started = time.monotonic()
-            for table in results_tables(plan, number, widths, finished, writer.table_bytes):
-                writer.add(table)
+            opened.commit(widths, finished)
             meter.note_write(time.monotonic() - started)
             if not meter.successes:
                 fail_fast.note(finished)
@@ -62,10 +52,11 @@ def run_stage(
             return worker
 
         recovery = Recovery(job.run.max_restarts, harmless_prompt(stage) if meter.successes else None)
+        identities = _seed_identities(plan, number, opened)
         loop = Loop(start_worker, identities, commit, _groups(stage), recovery, meter)
         with (
             serving() as run_functions,
-            closing(_feed(plan, number, rows, chain([first], pending), budget)) as feed,
+            closing(Feed(plan, number, chain([first], readings), budget)) as feed,
         ):
             try:
                 loop.run(feed, run_functions)
@@ -82,25 +73,19 @@ def _groups(stage: Stage) -> Groups:
     return Groups(stage, turn_by_turn if stage.prompt.regenerate == "all" else None)
 
 
-def _seed_identities(plan: Plan, number: int, copier: Copier | None) -> Callable[[list[Request]], list[str]]:
+def _seed_identities(plan: Plan, number: int, opened: OpenUnits) -> Callable[[list[Request]], list[str]]:
     """The text that each request's seeds are made from, which no other answer's seeds share."""
     common = f":stage {number}" if number else ""
-    if (claimed := claimed_index(plan, number)) not in (None, copier and copier.index.digest):
+    if (claimed := claimed_index(plan, number)) not in (
+        None,
+        *(each.index.digest for each in opened.copiers),
+    ):
         common += f":{plan.digest}:{claimed}"  # an earlier run copied answers that this one cannot see
 
     def identities(batch: list[Request]) -> list[str]:
-        own = copier.seed_suffixes([request.digest for request in batch]) if copier else [""] * len(batch)
-        return [
-            row + common + suffix for row, suffix in zip(row_identities(plan.job, batch), own, strict=True)
-        ]
+        digests = [request.digest for request in batch]
+        own = [copier.seed_suffixes(digests) for copier in opened.copiers] or [[""] * len(batch)]
+        rows = row_identities(plan.job, batch)
+        return [row + common + max(suffixes) for row, *suffixes in zip(rows, *own, strict=True)]
 
     return identities
-
-
-def _feed(plan: Plan, number: int, rows: range, pending: Iterator[np.ndarray], budget: Budget) -> Feed:
-    hashing = plan.hashing(number)
-    inputs = (
-        (carried, list(map(hashing.prepared, prompts)))
-        for carried, prompts in read_inputs(plan, number, rows, pending)
-    )
-    return Feed(plan, number, inputs, hashing.salt, budget)

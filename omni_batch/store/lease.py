@@ -155,6 +155,14 @@ class Lease:
             self._folder.delete([self._name])
 
 
+class _Fence(list[Lease]):
+    """The leases that this process holds in a folder. A replica's overlap in time."""
+
+    def __call__(self) -> None:
+        for held in self.copy():
+            held.check()
+
+
 @contextmanager
 def lease(folder: Folder, rows: range, verify: Callable[[], None]) -> Iterator[Lease]:
     """Hold `rows`, or raise `JobError` if a live runner holds any of them. Losing them stops all commits.
@@ -166,11 +174,12 @@ def lease(folder: Folder, rows: range, verify: Callable[[], None]) -> Iterator[L
         verify()
         if len(folder.sizes(LEASES)) == 1:  # so nobody is writing these, and a killed runner left them
             folder.delete([f"{TEMPORARY}/{name}" for name in folder.sizes(TEMPORARY)])
-        previous, folder.fence = folder.fence, held.check
+        fence = folder.fence = folder.fence if isinstance(folder.fence, _Fence) else _Fence()
+        fence.append(held)
         try:
             yield held
         finally:
-            folder.fence = previous
+            fence.remove(held)
 
 
 def leases(folder: Folder, rows: range = EVERY_ROW) -> list[Holder]:

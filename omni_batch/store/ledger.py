@@ -31,9 +31,11 @@ class Ledger:
         self._every_row = range(store.shape.rows)
         self._writer: Writer | None = None
 
-    def writer(self, rows: range, retry_errors: bool = False, budget: Budget | None = None) -> Writer:
+    def writer(
+        self, rows: range, retry_errors: bool = False, budget: Budget | None = None, stop: int = 0
+    ) -> Writer:
         """A context manager. On entry it finishes interrupted seals, and on exit it flushes the journal."""
-        self._writer = Writer(self._store, rows, retry_errors, budget or Budget(RunConfig()))
+        self._writer = Writer(self._store, rows, retry_errors, budget or Budget(RunConfig()), stop)
         return self._writer
 
     def pending(self, rows: range, retry_errors: bool = False) -> Iterator[np.ndarray]:

@@ -17,11 +17,14 @@ from omni_batch.arrow.types import table_without_views
 from omni_batch.errors import RunError
 from omni_batch.io.budget import Budget
 from omni_batch.store.layout import overlap
+from omni_batch.store.lease import leases
 from omni_batch.store.sealing import Cancelled, Sealer
 from omni_batch.store.stage import Extent, Store
 from omni_batch.store.tables import indices, within
 
 FLUSH_INTERVAL_S = 1.0
+# Rows that finish in more parts than this at once are flushed less often.
+FILES_AN_INTERVAL = 64
 FLUSH_BYTES = 32 << 20
 # However large the budget: rows that are not yet durable are computed again after a crash.
 MAX_UNWRITTEN_BYTES = 256 << 20
@@ -36,8 +39,10 @@ log = logging.getLogger(__name__)
 
 
 class Writer:
-    def __init__(self, store: Store, rows: range, retry_errors: bool, budget: Budget) -> None:
+    def __init__(self, store: Store, rows: range, retry_errors: bool, budget: Budget, stop: int = 0) -> None:
+        """Rows past `rows`, up to `stop`, are journalled too, and left for whoever holds them to seal."""
         self.rows = rows
+        self._accepted = range(rows.start, max(rows.stop, stop))
         self.retry_errors = retry_errors
         self.is_open = False
         self._store = store
@@ -62,7 +67,7 @@ class Writer:
 
     def __enter__(self) -> Self:
         self._sealer.settle(self.rows)
-        self._pieces = self._store.extents(self.rows)
+        self._pieces = self._store.extents(self.rows) + self._store.extents(self._accepted[len(self.rows) :])
         self._starts = np.array([extent.rows.start for extent in self._pieces], np.int64)
         self._segment_counts.update({n: len(p.segments) for n, p in enumerate(self._pieces) if p.segments})
         self._journalling.start()
@@ -97,10 +102,11 @@ class Writer:
         index = indices(table)
         if not len(index):
             return
-        if int(index.min()) not in self.rows or int(index.max()) not in self.rows:
-            raise ValueError(f"rows {index.min()} to {index.max()} are not all within {self.rows}.")
-        numbers = self._piece_numbers(index)
-        masks = {n: self._mask(n) for n in np.unique(numbers).tolist()}
+        if int(index.min()) not in self._accepted or int(index.max()) not in self._accepted:
+            raise ValueError(f"rows {index.min()} to {index.max()} are not all within {self._accepted}.")
+        own = np.sort(index[index < self.rows.stop])
+        places = {n: own[span] - self._starts[n] for n, span in self._by_piece(own).items()}
+        masks = {n: self._mask(n) for n in places}
         size = table.nbytes
         self._wait_for_room(size)
         with self._changed:
@@ -110,9 +116,7 @@ class Writer:
             self._unwritten_bytes += size
             for number, mask in masks.items():
                 if number not in self._finished:
-                    self._missing.setdefault(number, mask)[
-                        index[numbers == number] - self._starts[number]
-                    ] = False
+                    self._missing.setdefault(number, mask)[places[number]] = False
             if self._flush_is_due():
                 self._changed.notify_all()
 
@@ -123,6 +127,10 @@ class Writer:
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._failure or not self._unwritten_bytes)
             self._raise_failure()
+
+    def cancel_sealing(self) -> None:
+        """From another thread than the one that is closing this. The next runner finishes the seal."""
+        self._sealer.cancelled.set()
 
     def pending(self, rows: range) -> Iterator[np.ndarray]:
         """As `Ledger.pending`, less the rows that this writer was given, good or bad, written or not."""
@@ -153,21 +161,23 @@ class Writer:
                 return self._missing.setdefault(number, mask)
         return mask
 
-    def _piece_numbers(self, index: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._starts, index, side="right") - 1
+    def _by_piece(self, ascending: np.ndarray) -> dict[int, slice]:
+        cuts = np.append(np.searchsorted(ascending, self._starts), len(ascending))
+        return {n: slice(*cuts[n : n + 2].tolist()) for n in np.flatnonzero(np.diff(cuts)).tolist()}
 
     def _journal(self) -> None:
-        closing = False
+        closing, interval_s = False, FLUSH_INTERVAL_S
         while not closing:
             with self._changed:
-                self._changed.wait_for(self._flush_is_due, FLUSH_INTERVAL_S)
+                self._changed.wait_for(self._flush_is_due, interval_s)
                 tables, self._buffer = self._buffer, []
                 closing, size, self._hurry = self._closing, self._unwritten_bytes, False
                 for number in [number for number, mask in self._missing.items() if not mask.any()]:
                     self._finished.add(number)
                     del self._missing[number]
             if tables:
-                self._write(table_without_views(pa.concat_tables(tables)))
+                files = self._write(table_without_views(pa.concat_tables(tables)))
+                interval_s = FLUSH_INTERVAL_S * max(files / FILES_AN_INTERVAL, 1)
                 tables.clear()
                 self._account.release(_COPIES * size)
                 with self._changed:
@@ -177,19 +187,33 @@ class Writer:
     def _flush_is_due(self) -> bool:
         return self._closing or self._hurry or self._unwritten_bytes >= self.table_bytes
 
-    def _write(self, table: pa.Table) -> None:
-        if table.nbytes <= 4 * FLUSH_BYTES:
-            table = table.combine_chunks()  # filtering costs by the chunk
-        spans = {n: self._pieces[n].rows for n in np.unique(self._piece_numbers(indices(table))).tolist()}
-        self._store.journal.append([within(table, span) for span in spans.values()])
-        for number, span in spans.items():
+    def _write(self, table: pa.Table) -> int:
+        """Returns the number of segments."""
+        index = indices(table)
+        order = np.argsort(index, kind="stable")
+        places = {n: np.sort(order[span]) for n, span in self._by_piece(index[order]).items()}
+        if len(places) == 1:
+            segments = [table]
+        elif table.nbytes <= 4 * FLUSH_BYTES:
+            segments = list(map(table.combine_chunks().take, places.values()))
+        else:  # `take` joins the chunks, which fails past 2 GB
+            segments = [within(table, self._pieces[n].rows) for n in places]
+        self._store.journal.append(segments)
+        for number in places:
+            span = self._pieces[number].rows
             self._segment_counts[number] += 1
             if number in self._finished:
                 del self._segment_counts[number]
                 self._chores.put((self._seal, span))
             elif self._segment_counts[number] >= COMPACT_EVERY:
                 del self._segment_counts[number]
-                self._chores.put((self._sealer.compact, span))
+                self._chores.put((self._compact, span))
+        return len(segments)
+
+    def _compact(self, rows: range) -> None:
+        """Not under another holder, whose listing could miss both the merged segments and the new one."""
+        if rows.start in self.rows or not leases(self._store.folder, rows):
+            self._sealer.compact(rows)
 
     def _do_chores(self) -> None:
         with suppress(Cancelled):

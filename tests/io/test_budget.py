@@ -8,6 +8,7 @@ import pytest
 
 from omni_batch.config import RunConfig
 from omni_batch.io.budget import Account, Budget
+from tests.io.watched import WatchedAccount
 
 
 def wait_until_queued(account, count):
@@ -20,7 +21,7 @@ def test_a_pipeline_always_finishes_and_holds_its_limit_or_one_item(seed):
     rng = random.Random(seed)
     accounts = []
     for _ in range(rng.randint(1, 4)):
-        accounts.insert(0, Account(rng.randint(1, 100), then=accounts[0] if accounts else None))
+        accounts.insert(0, WatchedAccount(rng.randint(1, 100), then=accounts[0] if accounts else None))
     largest = rng.choice([5, 60, 500])
     items = [[rng.randint(0, largest) for _ in accounts] for _ in range(60)]
     queues = [queue.SimpleQueue() for _ in range(len(accounts) + 1)]

@@ -13,6 +13,7 @@ from omni_batch.io.budget import Account
 from omni_batch.media.fetch import Fetcher
 from omni_batch.media.reservation import BoundedFetcher, NoRoom, Reservation, reserve
 from omni_batch.records import Media
+from tests.io.watched import WatchedAccount
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -62,7 +63,7 @@ def test_an_item_with_no_room_is_not_read_and_is_no_error(tmp_path, serve, monke
     fsspec.filesystem("memory").pipe_file("/data/a", content)
     root = {"file": str(tmp_path), "url": serve({"/a": content}).url, "object": "memory://data"}[place]
     fetch, media = Fetcher(root, False, (), Limits(), {}).fetch, Media("image", location="a")
-    account = Account(5 << 20)
+    account = WatchedAccount(5 << 20)
 
     account.take(1)
     with pytest.raises(NoRoom) as refusal:
@@ -79,7 +80,7 @@ def test_an_item_that_fails_gives_its_room_back():
         reserve(5)
         raise RowError("read", "gone")
 
-    account = Account(10)
+    account = WatchedAccount(10)
     with pytest.raises(RowError):
         BoundedFetcher(fetch, account).digested(Media("image", location="a"))
     assert (account.held, account.peak) == (0, 5)
