@@ -74,7 +74,7 @@ def local_shares(job: Job, most: int) -> list[Share]:
     ]
 
 
-def replica_environment(share: Share, shard: str = "") -> dict[str, str]:
+def replica_environment(share: Share) -> dict[str, str]:
     environment = dict(os.environ, OMNI_BATCH_CORES=str(share.cores), OMNI_BATCH_PER_GPU=str(share.per_gpu))
     if share.gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(share.gpus)

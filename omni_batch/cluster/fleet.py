@@ -49,7 +49,7 @@ class Fleet:
         # Data given from Python is in the opened source already.
         lean = job.model_copy(update={"source": job.source.model_copy(update={"data": None})})
         pickled = pickled_with_functions(replace(plan, job=lean))
-        self._start = Start(pickled, job.run.shard, rows_to_compute // len(launchers), os.getcwd())
+        self._start = Start(pickled, rows_to_compute // len(launchers), os.getcwd())
         self._seats: dict[int, _Seat] = {}  # by index, less those that were given up
 
     def run(self, rows: range) -> None:

@@ -19,7 +19,6 @@ class Start:
     """The first message to a replica."""
 
     plan: bytes  # pickled once for all replicas
-    shard: str
     rows: int  # about how many each replica will compute
     folder: str  # that relative paths start from
 
@@ -60,7 +59,7 @@ class ReplicaProcess:
             "omni_batch.cluster.serve",
             [],
             1,
-            replica_environment(share, start.shard),
+            replica_environment(share),
             cwd=start.folder if os.path.isdir(start.folder) else None,
         )
         if share.pinned:

@@ -16,8 +16,6 @@ from omni_batch.pipeline.results import MAX_SAMPLES, Finished
 from omni_batch.plan.sizing import USUAL_TOKENS
 from omni_batch.records import Prompt
 
-# Results come as Python objects. In those, a logprob or a token id takes this many times its size in Arrow.
-_AS_OBJECTS = 12
 _OBJECT_BYTES, _DICT_BYTES = 32, 184
 _LONGEST_CONTEXT = 1 << 17
 
@@ -118,10 +116,7 @@ class Admission:
         context = context_length(stage.engine, _LONGEST_CONTEXT)
         prompt = min(2**text_bits + media * USUAL_TOKENS, context)
         tokens = Tokens(prompt, min(2**output_bits, context), media, media * USUAL_TOKENS)
-        return _DICT_BYTES + sum(
-            size * (_AS_OBJECTS if name.endswith(("logprobs", "token_ids")) else 1)
-            for name, size in column_bytes(self._job, stage, widths, tokens).items()
-        )
+        return _DICT_BYTES + sum(column_bytes(self._job, stage, widths, tokens, as_answer=True).values())
 
 
 def _answer_bytes(answer: Answer) -> int:

@@ -123,7 +123,8 @@ def prompt_builder(job: Job, number: int, source: pa.Schema) -> PromptBuilder:
     earlier = _earlier_fields(job, number)
     names = input_names(source, set(earlier.names))
     schema = pa.schema([*(field.with_name(names[field.name]) for field in source), *earlier], source.metadata)
-    return PromptBuilder(job.stages[number].prompt, schema, job.limits, job.run.stall_timeout_s)
+    stage = job.stages[number]
+    return PromptBuilder(stage.prompt, schema, job.limits, job.run.stall_timeout_s, stage.kind)
 
 
 def _earlier_fields(job: Job, number: int) -> pa.Schema:

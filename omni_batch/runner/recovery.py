@@ -87,4 +87,4 @@ def harmless_prompt(stage: Stage) -> Prompt:
         return Prompt(media=(Media("audio", Tensor(bytes(6400), (1600,), "float32"), digest="silence"),))
     if stage.kind.generates:
         return Prompt(text="Hello", sampling={"max_tokens": 1, "min_tokens": 0})
-    return Prompt(text="Hello", text_pair="Hello" if stage.kind.takes_pair else None)
+    return Prompt(text="Hello, world", text_pair="Hello" if stage.kind.takes_pair else None)

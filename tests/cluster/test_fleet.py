@@ -51,7 +51,7 @@ def test_when_none_can_start_the_cause_ends_the_job(backend, kind):
 def test_first_rows_that_all_fail_are_not_blamed_on_a_replica_still_loading(backend, monkeypatch):
     monkeypatch.setattr(StandInWorker, "loaded", property(lambda _: False, lambda *_: None), raising=False)
     with pytest.raises(RunError, match="the first 100 rows all failed"):
-        run([None] * 300 + ["a"])
+        run([None] * 300 + ["refuse"])
     assert json.loads(Path("out/summary.json").read_text())["replicas_failed"] == 0
 
 
