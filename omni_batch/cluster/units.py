@@ -20,7 +20,7 @@ FEWEST_GPU_ROWS = 1024
 FEWEST_CPU_ROWS = 128
 # The first units, before a replica's speed is known, are this many times that.
 FIRST_BATCHES = 8
-# A unit spans at most this many times its rows, so that sealing what others computed is shared out too.
+# Spanning this many times its rows, a unit ends with the part, so that sealing is shared out too.
 MOST_SPANNED = 16
 
 
@@ -100,8 +100,9 @@ class Units:
     def _cut(self, size: int) -> Unit:
         claims: list[Claim] = []
         count = spanned = num_bytes = 0
-        while self._has_rows():
-            if count < size and spanned < MOST_SPANNED * size and num_bytes < self._most_bytes:
+        while (is_in_part := len(self._indices) > 0) or self._has_rows():
+            may_span_more = is_in_part or spanned < MOST_SPANNED * size
+            if count < size and may_span_more and num_bytes < self._most_bytes:
                 # Rather a longer unit than a group cut in two.
                 claim, passed = self._claim(size - count, min(max(size - count, size // 4), CLAIM_ROWS))
             elif self._rest.start == self._start and spanned <= FEWEST_ROWS < size:

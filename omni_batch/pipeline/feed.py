@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from omni_batch.columns.table import Widths
@@ -26,6 +27,8 @@ from omni_batch.records import Media, Prompt
 DEPTH = 48
 # The share of a block that is still to go out when the next is full, which gives time to sort that one.
 OVERLAP = 0.1
+# Where reading has been put off for a survey, the engine cannot wait for a whole block.
+FIRST_BLOCK_S = 1.0
 
 
 class Reading(NamedTuple):
@@ -96,9 +99,10 @@ class Feed:
             while survey and not (survey.done.is_set() or (self._is_wanted and survey.has_had_head_start)):
                 self._wait(survey.done)
             largest = 0
-            for block in blocks(inputs, stage, self._salt, self._max_rows, max_bytes, self._pace):
-                read_rows, largest = read_rows + block.num_rows, max(largest, block.num_rows)
-                yield block
+            for some in _first_few_apart(inputs) if survey and not survey.done.is_set() else [inputs]:
+                for block in blocks(some, stage, self._salt, self._max_rows, max_bytes, self._pace):
+                    read_rows, largest = read_rows + block.num_rows, max(largest, block.num_rows)
+                    yield block
             # Taken any sooner, the next range would wait here while another replica could compute it.
             while read_rows - self._sent_rows > OVERLAP * largest:
                 self._wait(self._changed)
@@ -161,6 +165,17 @@ class Feed:
             work(argument)
         except BaseException as error:
             self._ready.put(error)
+
+
+def _first_few_apart(inputs: Iterable[Inputs]) -> list[Iterable[Inputs]]:
+    """What can be read in a moment, and the rest."""
+    rest, deadline = iter(inputs), time.monotonic() + FIRST_BLOCK_S
+
+    def first() -> Iterator[Inputs]:
+        while time.monotonic() < deadline and (taken := [*islice(rest, 1)]):
+            yield taken.pop()
+
+    return [first(), rest]
 
 
 def fetch_media(request: Request, fetch: Callable[[Media], Media], salt: bytes) -> None:

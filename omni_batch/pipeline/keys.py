@@ -73,11 +73,11 @@ class Keys:
         arrays += [self._rest(table)] if self._rest else []
         is_plain = len(arrays) == 1 and _is_bytes(arrays[0].type)  # which spares a copy of each image
         cells = arrays[0].cast(_BYTES) if is_plain else _joined(list(map(_serialised, arrays)))
-        _, offsets, data = cells.buffers()
-        ends = np.frombuffer(offsets, np.int64, len(cells) + 1, 8 * cells.offset).tolist()
-        view = memoryview(data or b"").cast("B")
-        digests = bytearray().join([blake3(view[a:b]).digest(KEY_BYTES) for a, b in pairwise(ends)])
-        keys = np.frombuffer(digests, np.uint64).reshape(-1, 2)
+        if self._whole:
+            keys = _digests(cells)
+        else:  # no cell is taken on trust, so a quick hash will do
+            hashes = np.fromiter(map(hash, cells.to_numpy(zero_copy_only=False)), np.int64, len(cells))
+            keys = np.repeat(hashes.view(np.uint64), 2).reshape(-1, 2)
         keys[arrays[-1].is_null().to_numpy(zero_copy_only=False)] = 0
         return keys
 
@@ -110,6 +110,14 @@ def with_shared(followers: pa.Table, leaders: pa.Table, places: np.ndarray) -> p
         )
 
     return pa.Table.from_arrays(list(map(column, leaders.schema)), schema=leaders.schema)
+
+
+def _digests(cells: pa.Array) -> np.ndarray:
+    _, offsets, data = cells.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(cells) + 1, 8 * cells.offset).tolist()
+    view = memoryview(data or b"").cast("B")
+    digests = bytearray().join([blake3(view[start:stop]).digest(KEY_BYTES) for start, stop in pairwise(ends)])
+    return np.frombuffer(digests, np.uint64).reshape(-1, 2)
 
 
 def _array(table: pa.Table, name: str) -> pa.Array:
@@ -210,7 +218,7 @@ def _items_joined(lists: pa.Array, as_bytes: Callable[[pa.Array], pa.Array]) -> 
 
 
 def _joined(arrays: list[pa.Array]) -> pa.Array:
-    return pc.binary_join_element_wise(*arrays, _scalar(b""))
+    return arrays[0] if len(arrays) == 1 else pc.binary_join_element_wise(*arrays, _scalar(b""))
 
 
 def _scalar(value: bytes) -> pa.Scalar:

@@ -35,6 +35,7 @@ CLAIM_ROWS = 8192
 REACH_PARTS = 1024
 # Enough to survey a small source, even where the engine is loaded already.
 HEAD_START_S = 1.0
+_CLOSE_TIMEOUT_S = 1.0
 _FILTER_BITS_A_ROW, _MAX_FILTER_BITS = 32, 1 << 29
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class Survey:
         self._spill: Spill | None = None
         self._taken = _Bits(len(rows))
         self._surveyed = self._claimed = rows.start  # the first rows that have not been
-        self._stride = CLAIM_ROWS
+        self._stride = CLAIM_ROWS  # rows to look up at once; few, where each has many followers
         self._started, self._closed = time.monotonic(), False
         threading.Thread(target=self._work, args=[pending], daemon=True, name="survey").start()
 
@@ -108,7 +109,9 @@ class Survey:
         return claim
 
     def close(self) -> None:
-        self._closed, self._spill = True, None
+        self._closed = True
+        self.done.wait(_CLOSE_TIMEOUT_S)  # a thread that is inside Arrow when Python exits can abort it
+        self._spill = None
 
     def _with_followers(
         self, spill: Spill, runs: list[Run], index: np.ndarray, most_rows: int, reach: int
@@ -122,7 +125,7 @@ class Survey:
         # The rows after a leader that add no followers go with it, however many it has.
         too_many = np.flatnonzero((np.cumsum(sizes) > most_rows) & (sizes > 1))
         count = int(next(iter(too_many[too_many > 0]), len(index)))
-        self._stride = 2 * count
+        self._stride = 2 * count if count < len(index) else max(2 * count, self._stride)
         high, firsts = high[firsts < count], firsts[firsts < count]
         tables = []
         for run in runs:

@@ -74,20 +74,22 @@ def heavy_tail(folder: Path, model: str, rows: int, cores: list[int]) -> None:
     end = max(times[-1] for times, _ in engines)
     full_s = sum(np.diff(times, append=end)[requests >= BATCH].sum() for times, requests in engines)
     whole_s = sum(end - times[0] for times, _ in engines)
+    last_s = sum(end - times[requests >= BATCH][-1] for times, requests in engines)
     print(f"{rows:,} rows in units of {UNIT_ROWS}, on {len(engines)} engines of {BATCH} places")
     print(
         f"answers: median {np.median(lengths):.0f} tokens, mean {np.mean(lengths):.0f}, most {max(lengths)}"
     )
     print(f"{timings['rows_per_s']:.1f} rows/s; engines full for {full_s / whole_s:.1%} of {whole_s:.0f} s")
+    print(f"of the rest, {last_s / whole_s:.1%} is the job's end, when no row is left to take")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, help="by default 256, or 10,000 with --heavy-tail")
+    parser.add_argument("--rows", type=int, help="by default 256, or 40,000 with --heavy-tail")
     parser.add_argument("--heavy-tail", action="store_true")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    rows = options.rows or (10_000 if options.heavy_tail else 256)
+    rows = options.rows or (40_000 if options.heavy_tail else 256)
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
         sys.exit("This needs two cores.")

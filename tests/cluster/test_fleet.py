@@ -1,4 +1,4 @@
-"""Replicas that cannot start, on stand-ins."""
+"""Replicas and their units, on stand-ins."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,11 @@ import pytest
 import omni_batch
 from omni_batch import JobError, RunError
 from omni_batch.cli import _closing_words
+from omni_batch.cluster import fleet
 from omni_batch.cluster.replica import ReplicaLost
+from omni_batch.plan import Plan
+from omni_batch.status import describe, job_status
+from omni_batch.store.lease import Busy
 from tests.stand_in import Backend, StandInWorker
 
 
@@ -53,6 +57,43 @@ def test_first_rows_that_all_fail_are_not_blamed_on_a_replica_still_loading(back
     with pytest.raises(RunError, match="the first 100 rows all failed"):
         run([None] * 300 + ["refuse"])
     assert json.loads(Path("out/summary.json").read_text())["replicas_failed"] == 0
+
+
+def test_a_slow_row_does_not_keep_its_replica_from_further_units(backend, monkeypatch):
+    questions, poll, seen = ["slow", *map(str, range(39))], StandInWorker.poll, []
+
+    def slow_poll(worker, *arguments, **options):
+        """The slow row is answered last of all, and its worker does all the work."""
+        held = [work for work in worker._waiting if work.prompt.messages[0]["content"] == "slow"]
+        if held and len(backend.works) == len(questions) - 1:
+            seen.append(job_status("out"))
+        elif held and len(backend.works) < len(questions):
+            worker._waiting.remove(*held)
+            reports = poll(worker, *arguments, **options)
+            worker._waiting += held
+            return reports
+        return poll(worker, *arguments, **options)
+
+    monkeypatch.setattr(StandInWorker, "poll", slow_poll)
+    backend.start_errors = {1: ReplicaLost()}
+    assert run(questions, unit_rows=4)["status"] == "complete"
+    assert backend.works[len(questions) - 1].prompt.messages[0]["content"] == "slow"
+    assert [0, 4] in [worker["rows"] for worker in seen[0]["workers"]]
+    assert "\n1 working" in describe(seen[0])
+
+
+def test_a_unit_that_another_process_holds_is_done_once_it_lets_go(backend, monkeypatch):
+    lease, refused = Plan.lease, []
+
+    def refusing_once(plan, rows):
+        if len(rows) == 2 and rows not in refused:
+            refused.append(rows)
+            raise Busy("held")
+        return lease(plan, rows)
+
+    monkeypatch.setattr(Plan, "lease", refusing_once)
+    monkeypatch.setattr(fleet, "HEARTBEAT_S", 0.01)
+    assert run(unit_rows=2)["rows_computed"] == 16 and len(refused) == 4
 
 
 def test_lambdas_reach_the_replicas(backend):

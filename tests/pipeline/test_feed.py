@@ -11,6 +11,7 @@ import pytest
 from omni_batch.columns.table import Widths
 from omni_batch.errors import RowError, RunError
 from omni_batch.io.budget import Budget
+from omni_batch.pipeline import feed as feeds
 from omni_batch.pipeline.feed import Feed, Reading
 from omni_batch.records import Media, Prompt
 from omni_batch.store.ledger import INDEX
@@ -112,9 +113,11 @@ def test_the_next_range_is_taken_once_the_last_is_nearly_sent(tmp_path):
         assert len(take(feed)) == 64 + 640
 
 
-def test_reading_waits_for_the_survey_until_work_is_asked_for(tmp_path):
+@pytest.mark.parametrize("first_block_s", [0, 0.001, 10])
+def test_reading_waits_for_the_survey_until_work_is_asked_for(tmp_path, monkeypatch, first_block_s):
+    monkeypatch.setattr(feeds, "FIRST_BLOCK_S", first_block_s)
     read, survey = [], SimpleNamespace(done=threading.Event(), has_had_head_start=True)
-    with feeding(tmp_path, [Reading(inputs(range(3), read=read), survey)]) as (feed, _):
+    with feeding(tmp_path, [Reading(inputs(range(300), read=read), survey)]) as (feed, _):
         time.sleep(SETTLE_S)
         assert not read
-        assert len(take(feed)) == 3
+        assert len(take(feed)) == 300

@@ -124,7 +124,8 @@ def read_all(job, wait=True):
     if wait:
         survey.done.wait()
     tables = list(surveyed_tables(reader, rows, pending, survey))
-    assert pa.concat_tables(tables).sort_by(INDEX) == pa.concat_tables(reader.tables(rows, pending))
+    found, expected = pa.concat_tables(tables), pa.concat_tables(reader.tables(rows, pending))
+    assert found.schema == expected.schema and found.sort_by(INDEX).to_pylist() == expected.to_pylist()
     return tables, survey
 
 
@@ -148,6 +149,22 @@ def test_rows_in_order_are_not_spilled(tmp_path, layout):
     prompt, row = LAYOUTS[layout]
     _, survey = read_all(job_over(tmp_path, [row(*pair) for pair in pairs("in order")], prompt))
     assert not survey._spill.runs
+
+
+@pytest.mark.parametrize("kind", [pa.dictionary(pa.int32(), pa.string()), pa.large_string(), pa.json_()])
+def test_other_column_types_come_through_the_spill(tmp_path, kind):
+    items = [item for item, _ in pairs("shuffled")]
+    job = job_over(tmp_path, [{"q": ""}], {"user": "{{ document }} {{ q }}"})
+    table = pa.table(
+        {
+            "document": pa.array([json.dumps(document(item)) for item in items]).cast(kind),
+            "q": pa.array([json.dumps(q) for _, q in pairs("shuffled")]).cast(kind),
+            "vector": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(2.0 * len(items)).reshape(-1, 2)),
+            "tags": pa.array([{"item": item} for item in items], pa.map_(pa.string(), pa.int64())),
+        }
+    )
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=500)
+    assert appearances(read_all(job)[0], items) == 1
 
 
 def test_followers_are_spilled_without_the_cell_that_they_share(tmp_path):
