@@ -10,13 +10,14 @@ from omni_batch.backend.messages import Result
 from omni_batch.columns.table import Answer, Widths
 from omni_batch.config.load import load_job
 from omni_batch.io.budget import Budget
+from omni_batch.pipeline.feed import Feed, Reading
+from omni_batch.pipeline.read import read_inputs
 from omni_batch.pipeline.results import results_tables
 from omni_batch.plan import make_plan
 from omni_batch.records import Prompt
 from omni_batch.reuse import count_reusable
 from omni_batch.reuse.copy import Copier
 from omni_batch.reuse.sample_assignment import NO_COPY, Claims
-from omni_batch.runner.stage import _feed
 from omni_batch.runner.workers import Workers
 
 SAMPLED = {"temperature": 1.5, "seed": 0}
@@ -120,7 +121,8 @@ def test_media_are_known_by_content_and_not_by_path(job, tmp_path):
     for name in "ab":
         (tmp_path / name).write_text(name)
     old = planned("ab", "old")
-    feed, requests = _feed(old, 0, range(2), iter([np.arange(2)]), Budget(old.job.run)), []
+    reading = Reading(read_inputs(old, 0, range(2), [np.arange(2)]))
+    feed, requests = Feed(old, 0, [reading], Budget(old.job.run)), []
     while not feed.exhausted:
         requests += feed.get(Widths(), is_idle=True) or []
     finished = [
