@@ -33,7 +33,7 @@ class StageReader:
         self.plan, self.stage, self._number = plan, job.stages[number], number
         self.lookahead_rows = lookahead_rows(plan)
         self._builder = prompt_builder(job, number, schema)
-        self.prompt_columns = self._builder.columns
+        self.prompt_columns = list(map(_escaped, self._builder.columns))
         self._is_last = is_last = number == len(job.stages) - 1
         self._conversation = (
             job.conversation_stage.prompt.messages if is_last and job.output.conversation else None
@@ -41,17 +41,15 @@ class StageReader:
         earlier = _earlier_fields(job, number).names
         names = input_names(schema, set(earlier))  # as this stage's prompt sees them
         kept = kept_names(job, schema) if is_last else {}
-        used = {*self.prompt_columns, self._conversation}
+        used = {*self._builder.columns, self._conversation}
         self._columns = {name: new for name, new in names.items() if new in used or name in kept}
         before = job.prefix(job.stages[number - 1]) if number else None
         outcome = [f"{before}{name}" for name in ("error_stage", "error", "filtered")]
         self._outcome = [name for name in outcome if name in earlier]
-        self._earlier = [name for name in earlier if is_last or name in {*self.prompt_columns, *outcome}]
+        self._earlier = [name for name in earlier if is_last or name in {*self._builder.columns, *outcome}]
         file_field, row_field, _ = identity_fields(job)
+        self._identity = {INDEX: INDEX, file_field.name: _FILE, row_field.name: _ROW}
         self._carried = {
-            INDEX: INDEX,
-            file_field.name: _FILE,
-            row_field.name: _ROW,
             **{new: names[name] for name, new in kept.items()},
             **{name: name for name in (earlier if is_last else ())},
         }
@@ -71,19 +69,25 @@ class StageReader:
                 _ROW: pa.array(batch.first_row + positions),
                 ERROR: pa.array(errors, pa.binary()) if batch.errors else pa.nulls(len(table), pa.binary()),
             }
+            if table.num_columns:  # or Arrow loses the row count
+                table = table.rename_columns(list(map(_escaped, table.column_names)))
             for name, column in added.items():
                 table = table.append_column(name, column)
             yield table
 
     def inputs(self, table: pa.Table) -> Inputs:
+        carried = {new: table[name] for new, name in self._identity.items()}
+        errors = table[ERROR].to_pylist() if table[ERROR].null_count < len(table) else ()
+        own = [name for name in table.column_names if name.startswith("___") or not name.startswith("__")]
+        table = table.select(own)
+        if any(name.startswith("___") for name in own):
+            table = table.rename_columns([name[1:] if name.startswith("___") else name for name in own])
         refused = _unanswered(table, self._outcome) if self._number else {}
-        for place, cause in enumerate(
-            table[ERROR].to_pylist() if table[ERROR].null_count < len(table) else ()
-        ):
+        for place, cause in enumerate(errors):
             if cause is not None:
                 refused[place] = RowError("read", cause.decode(errors="surrogatepass"))
         shaped, without_prompt = self._builder.shape(table, refused)
-        carried = {new: table[name] for new, name in self._carried.items()}
+        carried |= {new: table[name] for new, name in self._carried.items()}
         if self._conversation:
             is_own = self.plan.job.conversation_stage is self.stage
             carried[CONVERSATION] = (shaped if is_own else table)[self._conversation]
@@ -98,6 +102,11 @@ def read_inputs(plan: Plan, number: int, rows: range, pending: Iterable[np.ndarr
 
 def lookahead_rows(plan: Plan) -> int:
     return min(plan.job.run.lookahead_rows, PARTS_IN_VIEW * plan.part_rows)
+
+
+def _escaped(name: str) -> str:
+    """Names that start with just two underscores are ours, while rows are reordered."""
+    return f"_{name}" if name.startswith("__") else name
 
 
 def _with_one_sample(prompt: Prompt | RowError) -> Prompt | RowError:

@@ -23,7 +23,7 @@ from omni_batch.runner.progress import Meter
 from omni_batch.store.ledger import Writer
 from omni_batch.store.tables import indices
 
-_UNIT = "__unit"
+_UNIT = "__omni_batch_unit"
 _CANCEL_TIMEOUT_S = 2.0
 
 

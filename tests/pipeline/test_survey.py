@@ -175,6 +175,16 @@ def test_followers_are_spilled_without_the_cell_that_they_share(tmp_path):
     assert max(table.nbytes for table in tables) < 1 << 19
 
 
+def test_columns_may_have_the_names_that_the_survey_uses(tmp_path, backend):
+    names = ["__error", "__leader", "__row", "___row", "__file"]
+    rows = [{name: f"{name}{item}" for name in names} for item, _ in pairs("shuffled")]
+    job = job_over(tmp_path, rows, {"user": "{{ __leader }}"})
+    assert run_job(job)["rows_computed"] == ITEMS
+    found = output(make_plan(job, lambda source: None))
+    assert [{name: row[name] for name in names} for row in found] == rows
+    assert all(row["generation"] == row["__leader"] + "~greedy" for row in found)
+
+
 def test_what_fits_in_the_lookahead_is_not_surveyed(tmp_path):
     rows = [{"image": picture(item), "q": q} for item, q in pairs("shuffled")]
     assert read_all(job_over(tmp_path, rows, WITH_IMAGE, {"lookahead_rows": 2000}))[1]._spill is None
