@@ -71,8 +71,10 @@ class Likelihood(Task):
             raise ValueError("this prompt has nothing to score. Add prompt.answer or prompt.choices.")
         if prompt.transcribes and prompt.language is None:
             raise ValueError("scoring a transcript needs prompt.language.")
-        if others := sorted(stage.sampling.keys() - {"logprobs"}):
-            raise ValueError(f"`task: likelihood` samples nothing, so sampling.{others[0]} has no effect.")
+        if others := [
+            key for key, value in stage.sampling.items() if key != "logprobs" and value is not None
+        ]:
+            raise ValueError(f"`task: likelihood` samples nothing, so set sampling.{others[0]} to null.")
         if type(top_k := stage.sampling.get("logprobs") or 0) is not int or top_k < 0:
             raise ValueError(f"sampling.logprobs: expected how many top tokens to keep, found {top_k!r}.")
         for name, embedding in stage.embeddings.items():

@@ -1,17 +1,25 @@
 import io
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from omni_batch.backend.measures import Order
+from omni_batch.backend.messages import StageSettings, Work
+from omni_batch.config import Limits, Stage
 from omni_batch.config.load import load_job
 from omni_batch.dry_run import dry_run, sample
 from omni_batch.errors import JobError
 from omni_batch.plan import make_plan
+from omni_batch.records import Media, Prompt
 from tests.jobs import make_job, planned, work
+from tests.models import SPEECH
+from tests.reference import tone
 
 SYSTEM = "You are brief, and you say so in more words than two cache blocks can hold."
 
@@ -60,9 +68,42 @@ def test_a_small_job_is_foretold_exactly(tmp_path, tiny_model, run_rows, capfd):
         name: figures[f"rows_{name}"] for name in ("over_long", "bad", "filtered", "duplicate", "reusable")
     }
     assert counts == {"over_long": 2, "bad": 1, "filtered": 1, "duplicate": 1, "reusable": len(good) - 1}
-    assert figures["shared"]["prefix_tokens"] == 3 * 64
+    assert figures["shared"]["prefix_tokens"] == 0 == run_rows.summary["engine"]["cache_hit_rate"]
     states = figures["output_bytes"]["columns"]["states"]
     assert states["at_most"] == sum(len(row["states"]) for row in good) * 128 * 2
+
+
+@pytest.mark.parametrize(
+    ("prompt", "embeddings", "shared"),
+    [
+        ({"answer": "!"}, {}, 2 * 64),
+        ({"choices": ["ab", "cd"]}, {"mean": {}}, 2 * 64),
+        ({"answer": "!"}, {"states": {"pool": "none"}}, 0),
+        ({}, {}, 0),
+    ],
+)
+def test_scoring_is_promised_only_the_sharing_that_it_gets(weightless, prompt, embeddings, shared):
+    prompt = {"text": "{{ q }}", **prompt}
+    stage = Stage(task="likelihood", model={"name": weightless}, prompt=prompt, embeddings=embeddings)
+    texts = tuple(prompt.get("choices", prompt.get("answer", ""))) or None
+    found = measured(stage, *(Prompt(text=SYSTEM + end, continuations=texts) for end in "123"))
+    assert sum(each.shared_tokens for each in found) == shared
+    assert found[0].text == f"<s>{SYSTEM}1{texts[0] if texts else ''}" and not found[0].max_output_tokens
+
+
+def test_every_piece_of_a_long_clip_is_counted():
+    stage = Stage(model={"name": SPEECH}, prompt={"audio": "clip", "language": "en"})
+    short, long = measured(stage, *(Prompt(media=(Media("audio", tone(s), digest=str(s)),)) for s in (1, 70)))
+    assert (long.prompt_tokens, long.media_items) == (3 * short.prompt_tokens, 1)
+
+
+def measured(stage, *prompts):
+    from omni_batch.worker.measure import findings
+
+    works = [Work(number, prompt, "") for number, prompt in enumerate(prompts)]
+    with mock.patch.dict(os.environ):  # making a config for a CPU sets variables
+        order = Order([StageSettings(stage, frozenset(), Limits())], works, 1, 60, 1, 1 << 33)
+        return list(findings(order).outcomes.values())
 
 
 def test_a_large_job_in_stages_is_estimated_with_no_weights(tmp_path, weightless, capsys):

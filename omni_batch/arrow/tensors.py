@@ -73,6 +73,8 @@ def as_embedding(value: Any) -> Tensor:
     shape = tensor.shape[1:] if len(tensor.shape) == 3 and tensor.shape[0] == 1 else tensor.shape
     if len(shape) != 2 or 0 in shape:
         raise RowError("read", f"expected embeddings of shape [tokens, hidden], found {list(tensor.shape)}.")
+    if tensor.dtype == "uint16":  # how an embedding column holds bfloat16
+        tensor = Tensor(tensor.data, tensor.shape, "bfloat16")
     if tensor.dtype not in ("float16", "bfloat16", "float32"):
         tensor = from_numpy(to_numpy(tensor).astype(np.float32))
     if not np.isfinite(to_numpy(tensor)).all():

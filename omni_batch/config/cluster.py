@@ -15,7 +15,7 @@ class ClusterConfig(Section):
     kind: Literal["local", "ray", "slurm"] = "local"
     """Set by choosing `cluster=local`, `cluster=ray` or `cluster=slurm`."""
     replicas: PositiveInt | None = None
-    """Engines to run side by side; by default one for each GPU, and on Slurm 1 a task. More share the GPUs."""
+    """Engines to run side by side; by default one a GPU, and on Slurm one a task. More share the GPUs."""
     unit_rows: PositiveInt | None = None
     """Rows that a replica takes at a time; by default about ten minutes' worth, and fewer near the end."""
     silence_timeout_s: PositiveFloat = 60

@@ -5,6 +5,7 @@ they drop past thinking. So it is rendered whole with a marker for every other r
 between two markers is the template's own text around an answer, and short probes show which part that is.
 """
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -21,6 +22,7 @@ MAX_FRAMES = 4096
 
 Message = dict[str, Any]
 _ANSWER, _QUESTION = ({"role": role, "content": MARKER} for role in ("assistant", "user"))
+_THOUGHT = _ANSWER | {"reasoning": "zq", "reasoning_content": "zq"}
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,9 @@ class LossMask:
             asking, idle = (self._text(prompt, before, asks).rpartition(MARKER)[2] for asks in (True, False))
             # The header is what a model is given before it answers, less any thinking that only this opens.
             if asking != idle or asking.strip() == opening.strip():
-                openings = (asking, commonprefix([asking, opening]))  # noqa: RUF071
+                thinking = self._text(prompt, [*before, _THOUGHT]).split(MARKER)[-2]
+                shared = {_shared_opening(asking, other) for other in (asking, opening, thinking)}
+                openings = tuple(sorted(shared, key=len, reverse=True))
         stops = self._stops
         if not any(stop in closing for stop in stops):
             stops += tuple(token for token in self._special if closing.lstrip().startswith(token))
@@ -150,6 +154,12 @@ def _marked(message: Message) -> Message:
     return message
 
 
+def _shared_opening(asking: str, other: str) -> str:
+    """In whole tags, since `<think>` and `</think>` begin alike."""
+    shared = commonprefix([asking, other])  # noqa: RUF071
+    return shared if shared == asking else re.sub(r"<[^<>\s]*$", "", shared)
+
+
 def _end_of_turn(text: str, frame: _Frame, is_last: bool) -> int:
     """`text` ends with an answer and whatever the template writes up to the next turn's content."""
     if text.endswith(closing := frame.closings[is_last]):
@@ -161,7 +171,10 @@ def _end_of_turn(text: str, frame: _Frame, is_last: bool) -> int:
 def _stop_length(closing: str, stops: Sequence[str]) -> int:
     """Up to the end of its first stop token. A template of plain text ends a turn with a line break."""
     ends = [closing.index(stop) + len(stop) for stop in stops if stop in closing]
-    return min(ends, default=len(closing) - len(closing.lstrip()))
+    length = min(ends, default=len(closing) - len(closing.lstrip()))
+    if closing and not length:
+        raise _unknown("an assistant turn has no end-of-turn token")
+    return length
 
 
 def _places(whole: str, parts: list[str]) -> list[int]:

@@ -18,6 +18,8 @@ SCORES = "omni_batch_scores"  # among a request's captured values: what `Scores.
 SLICE_NUMBERS = 1 << 25
 # The logits of each rank and gathered, their float32 copy, and their logprobs.
 BYTES_A_NUMBER = 12
+# A CPU's softmax is seven times as fast over so few rows that they stay in its cache.
+CPU_ROWS = 8
 # For top-k, the vocabulary is searched in groups of this many tokens.
 GROUP = 32
 
@@ -143,24 +145,30 @@ class Scorer:
         logits = self._logits(states, adapter)
         if logits is None or not self._keeps:
             return []
-        logprobs, last = logits.log_softmax(-1, dtype=torch.float32), logits.shape[1] - 1
+        top, ids = likeliest(logits, max(self._top_k, 1))
+        step = CPU_ROWS if self._device.type == "cpu" else len(logits)
+        best = [
+            part.log_softmax(-1, dtype=torch.float32).gather(1, own)
+            for part, own in zip(logits.split(step), ids[:, :1].split(step), strict=True)
+        ]
+        shift = (torch.cat(best) - top[:, :1])[rows]  # from a row's logits to its logprobs
         # A tokenizer can have more tokens than the head, and an index out of range would kill a GPU's engine.
-        own = logprobs[rows, tokens.clamp(max=last)].masked_fill_(tokens > last, torch.nan)
-        top, ids = likeliest(logprobs, self._top_k)
-        return [own, ids[rows].int(), top[rows]]
+        last = logits.shape[1] - 1
+        own = (logits[rows, tokens.clamp(max=last)] + shift[:, 0]).masked_fill_(tokens > last, torch.nan)
+        return [own, ids[rows, : self._top_k].int(), top[rows, : self._top_k] + shift]
 
 
-def likeliest(logprobs: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+def likeliest(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
     """As `topk`, which is slow over a whole vocabulary. The top k lie in the k groups with the best tops."""
-    rows, size = logprobs.shape
+    rows, size = logits.shape
     groups = size // GROUP
     if not 0 < 4 * k <= groups:
-        return tuple(logprobs.topk(k))
-    best = logprobs[:, : groups * GROUP].view(rows, GROUP, groups).amax(1).topk(k, sorted=False).indices
-    members = torch.arange(0, groups * GROUP, groups, device=logprobs.device)
-    rest = torch.arange(groups * GROUP, size, device=logprobs.device)
+        return tuple(logits.topk(k))
+    best = logits[:, : groups * GROUP].view(rows, GROUP, groups).amax(1).topk(k, sorted=False).indices
+    members = torch.arange(0, groups * GROUP, groups, device=logits.device)
+    rest = torch.arange(groups * GROUP, size, device=logits.device)
     candidates = torch.cat([(best[:, :, None] + members).flatten(1), rest.expand(rows, -1)], 1)
-    top, places = logprobs.gather(1, candidates).topk(k)
+    top, places = logits.gather(1, candidates).topk(k)
     return top, candidates.gather(1, places)
 
 

@@ -61,7 +61,8 @@ def _rendered(renderer: Any, settings: StageSettings, works: list[Work]) -> Iter
         if len(good) < len(parts):
             yield next(part for part in parts if isinstance(part, RowError))
         else:
-            yield replace(good[0], pieces=[piece for part in good for piece in part.pieces])
+            good[0].pieces = [piece for part in good for piece in part.pieces]
+            yield good[0]
 
 
 def _shares_prefixes(config: VllmConfig, stage: Stage) -> bool:
