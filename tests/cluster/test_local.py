@@ -34,7 +34,7 @@ def test_replicas_stop_on_a_signal_and_resume_in_other_units(job, output):
         live = job_status(str(output))
         process.send_signal(signal.SIGTERM)
         assert ended(process)[0] == 75
-    assert len(replicas) == len(caches) == 2
+    assert (len(replicas), len(caches)) == (2, 1)
     assert cores[0].isdisjoint(cores[1]) or len(os.sched_getaffinity(0)) < 2
     assert live["status"] == "running"
     assert holder.pid in [worker["pid"] for worker in live["workers"]]
@@ -89,16 +89,16 @@ def test_replicas_keep_to_their_shard_and_do_not_outlive_the_runner(job, output)
 )
 def test_a_lost_replica_is_replaced_a_bounded_number_of_times(job, output, harm, cause):
     arguments = ("cluster.replicas=2", "cluster.silence_timeout_s=4", "run.max_restarts=1", "source.limit=8")
-    harmed = []
+    harmed, spared = [], []
 
     def next_victim():
-        """Replica 0, once it has taken a unit."""
-        holders = {held.pid for held in leases(Folder(str(output)))} - set(harmed)
-        for child in process.children():
-            if child.pid in holders and child.environ()["VLLM_CACHE_ROOT"].endswith("-0"):
-                return child.pid
+        """Any replica but the first that was seen, once it has taken a unit."""
+        holders = [held.pid for held in leases(Folder(str(output)))]
+        spared.extend(holders[: 1 - len(spared)])
+        return next((pid for pid in holders if pid not in harmed + spared), None)
 
-    with started(job, *arguments) as process:
+    # Units of one row, so that some are left for a successor while the spared replica's engine loads.
+    with started(job, *arguments, "cluster.unit_rows=1") as process:
         for _ in range(2):
             harmed.append(wait_for(next_victim, process))
             psutil.Process(harmed[-1]).send_signal(harm)
