@@ -71,7 +71,7 @@ def _halves(
         yield from _halves(leaders[:half], followers[:cut], places[:cut], most_bytes)
         yield from _halves(leaders[half:], followers[cut:], places[cut:] - half, most_bytes)
     else:
-        step = max(most_bytes // size, 1)
+        step = max(BATCH_BYTES // size, 1)
         for start in range(0, len(places), step):
             filled = with_shared(followers[start : start + step], leaders, places[start : start + step])
             yield filled if start else pa.concat_tables([leaders, filled])

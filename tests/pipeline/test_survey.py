@@ -16,6 +16,7 @@ import pytest
 
 from omni_batch import Stopped
 from omni_batch.job import run_job
+from omni_batch.pipeline import gather
 from omni_batch.pipeline import survey as surveys
 from omni_batch.pipeline.gather import surveyed_tables
 from omni_batch.pipeline.keys import Keys
@@ -173,6 +174,15 @@ def test_followers_are_spilled_without_the_cell_that_they_share(tmp_path):
     assert survey._spill.row_bytes < 200
     assert appearances(tables, [row["image"] for row in rows]) < 1.01
     assert max(table.nbytes for table in tables) < 1 << 19
+
+
+def test_a_group_is_cut_only_past_the_size_of_a_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(gather, "BATCH_BYTES", 1 << 20)
+    items = [0, 1, 2] * 4 + [0, 1] * 20
+    rows = [{"image": picture(item) * 10_000, "q": str(row)} for row, item in enumerate(items)]
+    tables, _ = read_all(job_over(tmp_path, rows, WITH_IMAGE, {"lookahead_mb": 1}))
+    assert max(table.nbytes for table in tables) < 1.2 * gather.BATCH_BYTES
+    assert [2, 5, 8, 11] in [table[INDEX].to_pylist() for table in tables]
 
 
 def test_columns_may_have_the_names_that_the_survey_uses(tmp_path, backend):
