@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import MambaSpec
 
 from omni_batch.engine.cpu import kernels
 
@@ -22,7 +24,8 @@ def cpu_hooks() -> list[type]:
     """The classes to mix into vLLM's worker. OMNI_BATCH_CPU_TUNING=0 leaves out those that only add speed."""
     if not current_platform.is_cpu() or not vllm.__version__.startswith(TUNED_RELEASE):
         return []
-    return [SeededDraws] if os.environ.get("OMNI_BATCH_CPU_TUNING") == "0" else [SeededDraws, Tuning]
+    fixes: list[type] = [SeededDraws, MambaCheckpoints]
+    return fixes if os.environ.get("OMNI_BATCH_CPU_TUNING") == "0" else [*fixes, Tuning]
 
 
 class SeededDraws:
@@ -40,6 +43,17 @@ class SeededDraws:
         output = super().sample_tokens(*args, **kwargs)  # type: ignore[misc]
         generators.update(aside)
         return output
+
+
+class MambaCheckpoints:
+    def get_kv_cache_spec(self) -> Any:
+        """The CPU's Mamba-2 kernel gives no state from inside a step, and a prompt that crosses a cache block
+        would kill the engine. With no checkpoints, the scheduler ends a step at the block's end instead."""
+        specs = super().get_kv_cache_spec()  # type: ignore[misc]
+        return {
+            name: replace(spec, num_prefill_checkpoint_blocks=0) if isinstance(spec, MambaSpec) else spec
+            for name, spec in specs.items()
+        }
 
 
 class Tuning:
