@@ -49,10 +49,17 @@ def save_mixture_of_experts(folder):
     return _save_text_model(folder, tf.Qwen3MoeConfig, head_dim=64, **experts)
 
 
+def save_capped(folder):
+    """Gemma 2 caps its logits, here tightly enough to change every one, and has a sliding window."""
+    options = {"final_logit_softcapping": 1.0, "sliding_window": 32, "head_dim": 64}
+    return _save_text_model(folder, tf.Gemma2Config, **options, query_pre_attn_scalar=64)
+
+
 def save_hybrid(folder):
     """Granite 4: a Mamba-2 layer, then attention."""
     mamba = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_chunk_size": 32}
     dense = {"num_local_experts": 0, "shared_intermediate_size": 128, "attention_multiplier": 0.125}
+    dense["logits_scaling"] = 2.0
     return _save_text_model(
         folder, tf.GraniteMoeHybridConfig, layer_types=["mamba", "attention"], **mamba, **dense
     )

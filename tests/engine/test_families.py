@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import families
 from tests.engine.test_embeddings import TEXTS, check
+from tests.engine.test_likelihood import CHOICES, check_choices, likelihood
 
 
 # The release lane cannot run the hybrid, whose CPU kernel in vLLM 0.36 is newer than those linked in.
@@ -34,3 +35,16 @@ def test_capture_matches_transformers(run_rows, tmp_path, save, layer):
     rows = run_rows(job, [{"text": text} for text in TEXTS[:3]], embeddings=embeddings)
 
     check(rows, embeddings, AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32))
+
+
+def test_likelihood_on_a_hybrid_that_scales_its_logits(run_rows, tmp_path):
+    model = families.save_hybrid(tmp_path / "model")
+    engine = {"dtype": "float32", "max_num_batched_tokens": 64, "max_num_seqs": 4, "max_model_len": 256}
+
+    rows = run_rows(
+        likelihood(model, engine, text="{{ text }}", choices=CHOICES), [{"text": t} for t in TEXTS[:3]]
+    )
+
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    for row in rows:
+        check_choices(row, reference, AutoTokenizer.from_pretrained(model))

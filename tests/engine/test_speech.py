@@ -113,3 +113,23 @@ def test_embeddings_match_transformers(run_rows):
             output = model(features, decoder_input_ids=ids)
         assert_close(row["sound"], output.encoder_last_hidden_state.mean(1))
         assert_close(row["words"], output.last_hidden_state[0, row["num_prompt_tokens"] :].mean(0))
+
+
+def test_transcripts_are_scored_as_transformers_scores_them(run_rows):
+    from transformers import AutoProcessor, WhisperForConditionalGeneration
+
+    heard = samples(CLIPS[1], 16_000)
+    job = JOB | {"task": "likelihood", "engine": {"dtype": "float32"}}
+    prompt = {"language": "en", "choices": [" Good morning.", " The train"]}
+    data = [{"audio": wav(heard, 16_000)}, {"audio": tone(40)}]
+
+    row, long = run_rows(job, data, prompt=prompt, output={"include": ["prompt_token_ids"]})
+
+    features = AutoProcessor.from_pretrained(SPEECH)(heard, sampling_rate=16_000, return_tensors="pt")
+    ids, count = row["prompt_token_ids"], row["num_scored_tokens"]
+    with torch.no_grad():
+        model = WhisperForConditionalGeneration.from_pretrained(SPEECH, dtype=torch.float32)
+        logits = model(**features, decoder_input_ids=torch.tensor([ids])).logits[0, -count - 1 : -1]
+    expected = logits.log_softmax(-1)[range(count), ids[-count:]].sum().item()
+    assert row["logprob"] == pytest.approx(expected, abs=0.02)
+    assert (row["choice"], count) == (1, 2) and "takes whole" in long["error"]

@@ -21,6 +21,14 @@ JOBS = {
     "extract": ({"source": {"limit": 1}}, lambda row: row["parsed"].keys() == {"city", "kilograms"}),
     "openai_batch": ({"source": {"limit": 1}}, lambda row: "Paris" in row["generation"]),
     "steer": ({}, lambda row: row["generation"] == " " + row["word"]),
+    "multiple_choice": ({}, lambda row: row["choice"] == row["right"]),
+    "perplexity": ({}, lambda row: 1 < row["perplexity"] < 2000),
+    "draft_dump": (
+        {"source": {"limit": 1}},
+        lambda row: (
+            len(row["states"]) == len(row["loss_mask"]) > len(row["top_logprobs"]) == sum(row["loss_mask"])
+        ),
+    ),
     "embed": ({}, lambda row: len(row["embedding"]) == 384),
 }
 
