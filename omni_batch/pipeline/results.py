@@ -16,7 +16,7 @@ from omni_batch.plan import Plan
 from omni_batch.records import Filtered
 from omni_batch.secrets import redactor
 from omni_batch.store.ledger import INDEX
-from omni_batch.store.tables import spans_within
+from omni_batch.store.tables import spans_within, take_rows
 
 # vLLM's own limit on `n`. A row that asks for more has failed, and gets one error row.
 MAX_SAMPLES = 16_384
@@ -78,7 +78,7 @@ def _copied_out(
         carried = pa.concat_tables(
             requests[owners[each[0]]].carried.take(positions[each]) for each in by_batch
         )
-        copies = own.take(firsts[owners[rows]] + samples)
+        copies = take_rows(own, firsts[owners[rows]] + samples)
         columns = dict(zip(copies.column_names, copies.columns, strict=True))
         yield output_table(plan, number, carried, samples, columns)
 

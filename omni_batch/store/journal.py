@@ -12,7 +12,16 @@ import pyarrow as pa
 
 from omni_batch.io.folder import Folder
 from omni_batch.store.layout import parse_span, span_name, span_prefix
-from omni_batch.store.tables import BATCH_BYTES, ColumnNames, Progress, from_stream, indices, to_stream
+from omni_batch.store.tables import (
+    BATCH_BYTES,
+    LARGE_ROW_BYTES,
+    ColumnNames,
+    Progress,
+    from_stream,
+    in_memory,
+    indices,
+    to_stream,
+)
 
 
 class Segment(NamedTuple):
@@ -62,11 +71,19 @@ class Journal:
 
     def _encode(self, table: pa.Table) -> tuple[str, memoryview]:
         outcomes, index = self._columns.outcomes(table), indices(table)
-        sink = pa.BufferOutputStream()
-        to_stream(outcomes, sink)
-        outcome_bytes = sink.tell()
-        to_stream(table.combine_chunks() if table.nbytes <= 2 * BATCH_BYTES else table, sink)
+        to_stream(outcomes, counter := pa.MockOutputStream())
+        outcome_bytes = counter.size()
+        rows = (
+            table.combine_chunks()
+            if table.nbytes < min(LARGE_ROW_BYTES * len(table), 2 * BATCH_BYTES)
+            else table
+        )
+
+        def write(sink: pa.NativeFile) -> None:
+            to_stream(outcomes, sink)
+            to_stream(rows, sink)
+
         span = span_name(range(int(index.min()), int(index.max()) + 1))
         counts = "_".join(map(str, Progress.of(outcomes)))
         name = f"{span}.{counts}.{outcome_bytes}.{time.time_ns()}.{uuid.uuid4().hex[:12]}"
-        return f"{self._directory}/{name}", memoryview(sink.getvalue())
+        return f"{self._directory}/{name}", in_memory(write)

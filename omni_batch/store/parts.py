@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from omni_batch.io.folder import Folder
 from omni_batch.store.layout import PART_NAME, parse_span, span_name, span_prefix
-from omni_batch.store.tables import INDEX, ColumnNames, Progress, from_stream, to_stream
+from omni_batch.store.tables import INDEX, ColumnNames, Progress, from_stream, in_memory, to_stream
 
 
 class Tally(NamedTuple):
@@ -67,7 +67,8 @@ class Parts:
 
         Each slice becomes a row group. An Arrow file needs the same dictionaries in all of them.
         """
-        with pa.OSFile(scratch, "wb") if scratch else pa.BufferOutputStream() as sink:
+
+        def encode(sink: pa.NativeFile) -> None:
             if self._format == "parquet":
                 # Trying a dictionary on embeddings costs time and never pays.
                 flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
@@ -77,12 +78,21 @@ class Parts:
             with writer:
                 for table in slices:
                     writer.write_table(table)
+
+        if self._format == "arrow" and not scratch:
+            slices = list(slices)
+            data = in_memory(encode)
+        elif scratch:
+            with pa.OSFile(scratch, "wb") as file:
+                encode(file)
+        else:
+            encode(sink := pa.BufferOutputStream())
+            data = memoryview(sink.getvalue())
         name = f"{self._directory}/part-{span_name(rows)}.{self._format}"
         self._folder.fence()
         if scratch:
             self._folder.upload(name, scratch)
             return Part(name, rows, os.path.getsize(scratch), ())
-        data = memoryview(sink.getvalue())
         self._folder.write(name, data)
         return Part(name, rows, len(data), ())
 

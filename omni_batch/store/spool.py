@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from omni_batch.errors import RunError
 from omni_batch.io.budget import Account
-from omni_batch.store.tables import BATCH_BYTES, spans_within
+from omni_batch.store.tables import BATCH_BYTES, spans_within, take_rows
 
 # Beside the rows there are the encoded file, in a buffer that grows by doubling, and a store client's copy.
 COPIES = 4
@@ -70,11 +70,11 @@ class Spool:
         numbers, firsts = np.unique(np.searchsorted(starts, ascending, "right") - 1, return_index=True)
         extents = []
         for number, group in zip(numbers, np.split(ascending, firsts[1:]), strict=True):
-            extents.append(batches[number].take(group - starts[number]))
+            extents.append(take_rows(pa.table(batches[number]), group - starts[number]))
             self._unload()
-        taken = pa.Table.from_batches(extents)
+        taken = pa.concat_tables(extents)
         if len(places) == 1 or taken.nbytes <= 2 * BATCH_BYTES:
-            yield taken.take(np.searchsorted(ascending, places))
+            yield take_rows(taken, np.searchsorted(ascending, places)).combine_chunks()
             return
         del taken, extents
         for half in np.array_split(places, 2):

@@ -1,6 +1,6 @@
 """Arrow tables of output rows: their outcomes, one copy of each, and slices of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -12,6 +12,7 @@ INDEX = "__index"
 
 # Far below the 2 GB that one array can hold, and a good size for a Parquet row group.
 BATCH_BYTES = 64 << 20
+LARGE_ROW_BYTES = 256 << 10
 _MAX_CAUSE_CHARS = 300
 
 
@@ -109,6 +110,14 @@ def one_copy(tables: Sequence[pa.Table], rows: range, error: str = "error") -> p
     return pa.concat_tables(table if table.schema == schema else table.cast(schema) for table in kept)
 
 
+def take_rows(table: pa.Table, places: np.ndarray) -> pa.Table:
+    """As `take`, which goes through a list one number at a time. Large rows are sliced, and not copied."""
+    if not len(places) or table.nbytes < LARGE_ROW_BYTES * len(table):
+        return table.take(places)
+    runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
+    return pa.concat_tables(table.slice(run[0], len(run)) for run in runs)
+
+
 def spans_within(sizes: np.ndarray, max_bytes: float) -> Iterator[slice]:
     """Consecutive items that together take at most `max_bytes`, or a single one that takes more."""
     ends = np.cumsum(sizes)
@@ -124,6 +133,17 @@ def to_stream(table: pa.Table, sink: pa.NativeFile, compression: str | None = No
         sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)
     ) as out:
         out.write_table(table)
+
+
+def in_memory(write: Callable[[pa.NativeFile], None]) -> memoryview:
+    """What `write` writes, which is called twice: first for the size.
+
+    A growing buffer is copied as it grows, and NumPy asks for huge pages, which cost far fewer page faults.
+    """
+    write(counter := pa.MockOutputStream())
+    data = np.empty(counter.size(), np.uint8)
+    write(pa.FixedSizeBufferWriter(pa.py_buffer(data)))
+    return data.data
 
 
 def from_stream(data: bytes | memoryview) -> pa.Table:

@@ -20,7 +20,7 @@ from omni_batch.store.layout import overlap
 from omni_batch.store.lease import leases
 from omni_batch.store.sealing import Cancelled, Sealer
 from omni_batch.store.stage import Extent, Store
-from omni_batch.store.tables import indices, within
+from omni_batch.store.tables import LARGE_ROW_BYTES, indices, take_rows, within
 
 FLUSH_INTERVAL_S = 1.0
 # Rows that finish in more parts than this at once are flushed less often.
@@ -195,7 +195,9 @@ class Writer:
         if len(places) == 1:
             segments = [table]
         elif table.nbytes <= 4 * FLUSH_BYTES:
-            segments = list(map(table.combine_chunks().take, places.values()))
+            if table.nbytes < LARGE_ROW_BYTES * len(table):
+                table = table.combine_chunks()  # or each `take` would
+            segments = [take_rows(table, each) for each in places.values()]
         else:  # `take` joins the chunks, which fails past 2 GB
             segments = [within(table, self._pieces[n].rows) for n in places]
         self._store.journal.append(segments)
