@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from omni_batch.cluster.sweep import swept_jobs
 from omni_batch.config import Job
-from omni_batch.config.load import job_files, load_command
+from omni_batch.config.load import job_files, load_command, load_exports
 from omni_batch.errors import JobError, RunError, Stopped
 from omni_batch.secrets import redactor, storage_redactor
 from omni_batch.signals import stoppable
@@ -31,6 +31,7 @@ USAGE = """\
 usage: python -m omni_batch job=NAME [key=value ...]
        python -m omni_batch --multirun job=NAME key=one,two [key=value ...]
        python -m omni_batch status OUTPUT_FOLDER [--json]
+       python -m omni_batch export OUTPUT_FOLDER [NAME.as=messages NAME.where=... ...]
        python -m omni_batch doctor
 
 NAME is ./jobs/NAME.yaml, a bundled job, or a path ending in .yaml. Any key of the job can be
@@ -75,6 +76,8 @@ def _dispatch(arguments: list[str]) -> None:
         print(_help(), flush=True)
     elif arguments[:1] == ["status"]:
         _status(arguments[1:])
+    elif arguments[:1] == ["export"]:
+        _export(arguments[1:])
     elif arguments[:1] == ["doctor"]:
         _doctor(arguments[1:])
     elif not any(argument.startswith("job=") for argument in arguments):
@@ -123,6 +126,25 @@ def _doctor(arguments: list[str]) -> None:
         doctor()
 
 
+def _export(arguments: list[str]) -> None:
+    from omni_batch.export.files import write_exports
+    from omni_batch.plan.stored import StoredJob
+
+    if not arguments:
+        raise JobError("export: give an output folder, and keys such as sft.as=messages.")
+    stored = StoredJob.open("export", arguments[0])
+    job = stored.job()
+    exports = load_exports(arguments[1:], job.export)
+    print(
+        "\n".join(_export_lines(write_exports(stored, job.model_copy(update={"export": exports})))),
+        flush=True,
+    )
+
+
+def _export_lines(counts: dict[str, int]) -> list[str]:
+    return [f"exported {name}: {count:,}" for name, count in counts.items()]
+
+
 def _status(arguments: list[str]) -> None:
     from omni_batch.status import describe, job_status
 
@@ -146,6 +168,8 @@ def _help() -> str:
 
 
 def _closing_words(summary: dict[str, Any]) -> str:
+    from omni_batch.export.summary import building_counts
+
     timings = summary["timings"]
     lines = [
         f"{summary['status']}: {summary['rows']:,} of {summary['source']['rows']:,} rows, "
@@ -164,4 +188,8 @@ def _closing_words(summary: dict[str, Any]) -> str:
             f"{timings['rows_per_s']:,.2f} rows/s and {timings['tokens_per_s']:,.0f} tokens/s "
             f"after {timings['startup_s']:.1f} s of start-up"
         )
+    for stage in summary["stages"]:
+        if counts := building_counts(stage):
+            lines.append(f"{stage['name']}: ".lstrip(": ") + ", ".join(counts))
+    lines += _export_lines(summary.get("exports", {}))
     return "\n".join([*lines, f"output: {summary['job']['output']['path']}"])

@@ -10,13 +10,14 @@ from omni_batch.cluster.spread import check_cluster, spread
 from omni_batch.config import Job
 from omni_batch.dry_run import dry_run
 from omni_batch.errors import JobError, RunError, Stopped
+from omni_batch.export.files import check_job, write_exports
 from omni_batch.export.publish import publish
 from omni_batch.export.report import write_report
 from omni_batch.export.responses import export_responses
 from omni_batch.export.summary import record_run
 from omni_batch.plan import Plan, make_plan
 from omni_batch.plan.make import overwrites_alone
-from omni_batch.runner.checks import check_columns
+from omni_batch.plan.stored import StoredJob
 from omni_batch.runner.log import Log
 from omni_batch.runner.rows import run_rows
 from omni_batch.runner.shared_meter import SharedMeter
@@ -40,7 +41,7 @@ def run_job(job: Job, meter: SharedMeter | None = None) -> dict[str, Any]:
 def _run(job: Job, meter: SharedMeter) -> dict[str, Any]:
     check_cluster(job)
     with stoppable():
-        plan = make_plan(job, partial(check_columns, job))
+        plan = make_plan(job, partial(check_job, job))
         if overwrites_alone(job):
             begin_overwriting(plan.folder)
     if plan.job.run.retry_errors:  # so that a run killed just before `_conclude` leaves no stale exports
@@ -72,7 +73,13 @@ def _run_shard(plan: Plan, meter: SharedMeter) -> dict[str, Any]:
 
 def _conclude(plan: Plan, summary: dict[str, Any]) -> None:
     """Every row of the job is in a part. Of several shards, the last to finish gets here."""
-    if summary["timings"].get("rows_per_s") or summary["rows_reused"] or REPORT not in plan.folder.entries():
+    is_new = (
+        summary["timings"].get("rows_per_s") or summary["rows_reused"] or REPORT not in plan.folder.entries()
+    )
+    if plan.job.export:
+        stored = StoredJob.open("export", plan.job.output.path, plan.job.output.storage_options)
+        summary["exports"] = write_exports(stored, plan.job, only_missing=not is_new)
+    if is_new:
         export_responses(plan)
         write_report(plan, summary)
     if summary["status"] == "failed":

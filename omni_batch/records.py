@@ -1,7 +1,8 @@
 """What moves through the pipeline. All of it pickles, and none of it needs torch."""
 
+import os
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import pyarrow as pa
 
@@ -12,6 +13,10 @@ Modality = Literal["image", "audio", "video"]
 
 class Filtered(RowError):
     """The user's function left the row out. It goes the way of a bad row, but is marked and is no error."""
+
+
+class Skipped(Filtered):
+    """The stage's `when` is false for the row, which goes on to the next stage."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +39,34 @@ class Tensor:
     dtype: str  # as torch names it: "float32", "bfloat16", "uint8"
 
 
+class ScratchFile:
+    """A file with no name, which lasts as long as this object. Other processes get a path to it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._path = file, f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+    def __str__(self) -> str:
+        return self._path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (self._path,)
+
+
+@dataclass(frozen=True, slots=True)
+class Excerpt:
+    """The page, or the seconds, to take of a file."""
+
+    start: float
+    stop: float
+    dpi: int
+    file: ScratchFile | str | None  # where the content is, if it is too large to go with every excerpt
+    num_bytes: int  # this excerpt's share of the file
+
+    @property
+    def path(self) -> str | None:
+        return str(self.file) if self.file else None
+
+
 @dataclass(frozen=True, slots=True)
 class Media:
     """One image, clip or video: encoded bytes, an array, or the place to fetch it from."""
@@ -45,6 +78,13 @@ class Media:
     rate: float | None = None  # of an array: samples or frames a second
     is_embedding: bool = False  # `content` is an encoder's output
     uuid: str | None = None  # the user's own id for it
+    excerpt: Excerpt | None = None
+
+    @property
+    def num_bytes(self) -> int:
+        if self.excerpt:
+            return self.excerpt.num_bytes
+        return len(self.content.data if isinstance(self.content, Tensor) else self.content or b"")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +108,7 @@ class Prompt:
     sampling: dict[str, Any] | None = None  # over the job's, with the same keys
     adapter: str | None = None  # a key of model.adapters
     priority: int = 0
+    graded_on: str | None = None  # with `retry`: a digest of the columns that decide what is accepted
     # Further keys of a vLLM prompt: mm_processor_kwargs, cache_salt, additional_information,
     # model_intermediate_buffer, negative_prompt, negative_prompt_embeds. Arrays in them are Tensors.
     extras: dict[str, Any] | None = None

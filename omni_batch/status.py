@@ -7,29 +7,23 @@ from typing import Any
 
 from tqdm import tqdm
 
-from omni_batch.config.schema import stage_prefix
-from omni_batch.errors import JobError
-from omni_batch.export.summary import summarised_errors
+from omni_batch.export.summary import building_counts, summarised_errors
 from omni_batch.io.folder import Folder
-from omni_batch.plan.make import read_plan
+from omni_batch.plan.stored import StoredJob
 from omni_batch.secrets import redact_values, storage_redactor
-from omni_batch.store.layout import EVERY_ROW, FORMAT_VERSION, SUMMARY
+from omni_batch.store.layout import EVERY_ROW, SUMMARY
 from omni_batch.store.lease import Holder, leases
 from omni_batch.store.ledger import Ledger
-from omni_batch.store.stage import Shape, Store
 from omni_batch.text import visible
 
 _LINES_SHOWN = 10
 
 
 def job_status(path: str, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    folder = Folder(path, storage_options)
-    record = _stored_plan(folder)
-    job, total = record["job"], record["rows"]
-    names, prefix = [stage["name"] for stage in job["stages"]], job["output"]["prefix"]
-    prefixes = [stage_prefix(prefix, name) for name in names]
-    shape = Shape(total, record["part_rows"], job["output"]["format"], prefix, prefixes)
-    stores = [Store(folder, shape, number) for number in range(len(names))]
+    stored = StoredJob.open("status", path, storage_options)
+    folder, job, total = stored.folder, stored.record["job"], len(stored.rows)
+    names = [stage["name"] for stage in job["stages"]]
+    stores = [stored.store(number) for number in range(len(names))]
     holders = [holder for holder in leases(folder) if holder.rows != EVERY_ROW]
     ledgers = list(map(Ledger, stores))
     stages = [ledger.progress() for ledger in ledgers]
@@ -55,7 +49,7 @@ def job_status(path: str, storage_options: Mapping[str, Any] | None = None) -> d
         "rows": stages[-1].rows,
         "total_rows": total,
         "errors": errors,
-        "stages": [{"name": name, "rows": done.rows} for name, done in zip(names, stages, strict=True)],
+        "stages": [{"name": name, **done._asdict()} for name, done in zip(names, stages, strict=True)],
         "rows_per_s": round(rate, 3),
         "seconds_left": round(left / rate) if rate else None,
         **summarised_errors(ledgers[furthest].failures() if errors else None),
@@ -71,8 +65,13 @@ def describe(status: Mapping[str, Any]) -> str:
     lines = [f"{status['status']}: {rows:,} of {total:,} rows{share}, {status['errors']:,} errors"]
     if status["message"]:
         lines.append(status["message"])
-    if len(status["stages"]) > 1:
-        lines += [f"  stage {stage['name']}: {stage['rows']:,} rows" for stage in status["stages"]]
+    for stage in status["stages"]:
+        if len(status["stages"]) > 1:
+            lines.append(
+                ", ".join([f"  stage {stage['name']}: {stage['rows']:,} rows", *building_counts(stage)])
+            )
+        elif counts := building_counts(stage):
+            lines.append(f"  {', '.join(counts)}")
     stalled = [worker for worker in status["workers"] if worker["stalled"]]
     if working := len(_by_process(worker for worker in status["workers"] if not worker["stalled"])):
         left = "?" if status["seconds_left"] is None else tqdm.format_interval(status["seconds_left"])
@@ -85,15 +84,6 @@ def describe(status: Mapping[str, Any]) -> str:
     )
     lines += _section("unfinished, with nobody at work", map(_span, status["unattended"]))
     return visible("\n".join(lines))
-
-
-def _stored_plan(folder: Folder) -> dict[str, Any]:
-    record = read_plan(folder)
-    if record is None:
-        raise JobError(f"status: no job has been started in {folder}.")
-    if record["format_version"] != FORMAT_VERSION:
-        raise JobError(f"status: the plan in {folder} is damaged, or from another release of omni_batch.")
-    return record
 
 
 def _summary(folder: Folder) -> dict[str, Any]:

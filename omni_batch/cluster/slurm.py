@@ -87,12 +87,7 @@ class ArrayTask:
 
 def packed(job: Job) -> str:
     """The job with its functions, and the path that finds the modules which they use."""
-
-    def sent(section: Any) -> Any:
-        return section.model_copy(update={"function": section.function and pinned(section.function)})
-
-    stages = [stage.model_copy(update={"prompt": sent(stage.prompt)}) for stage in job.stages]
-    pickled = pickled_with_functions(job.model_copy(update={"stages": stages, "output": sent(job.output)}))
+    pickled = pickled_with_functions(job, pinned)
     text = base64.b64encode(zlib.compress(pickle.dumps((sys.path, pickled)))).decode()
     if len(text) > MAX_VARIABLE_BYTES:
         raise JobError(

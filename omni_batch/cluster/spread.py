@@ -27,7 +27,7 @@ def check_cluster(job: Job) -> None:
         raise JobError("source.data: Slurm tasks cannot see it. Save it to files, and give source.path.")
     if kind == "local" and job.cluster.replicas:
         local_shares(job, job.cluster.replicas)
-    for function in filter(None, (*(stage.prompt.function for stage in job.stages), job.output.function)):
+    for function in job.functions:
         if not isinstance(function.call, str) and (kind != "local" or local_shares(job, 2)):
             _check_can_travel(function)
     if kind == "slurm":

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from omni_batch.arrow.python import to_arrow
 from omni_batch.arrow.types import nested_types
+from omni_batch.columns.schema import graded_fields
 from omni_batch.columns.table import COLUMNS, Answer, Widths, column_types
 from omni_batch.config import Job, Stage
 
@@ -23,6 +25,14 @@ def result_columns(job: Job, stage: Stage, widths: Widths, answers: Sequence[Ans
         return _vectors(values, kind) if has_vectors else pa.array(values, kind)
 
     return {job.prefix(stage) + name: array(name, kind) for name, kind in column_types(job, stage, widths)}
+
+
+def graded_columns(job: Job, stage: Stage, answers: Sequence[Answer]) -> dict[str, pa.Array]:
+    """Those of the stage's function, where it has seen each try already."""
+    return {
+        field.name: to_arrow([each.graded and each.graded[field.name] for each in answers], field.type)[0]
+        for field in (graded_fields(job, stage) if stage.retry else ())
+    }
 
 
 def _vectors(values: Sequence[Any] | np.ndarray, kind: pa.DataType) -> pa.Array:

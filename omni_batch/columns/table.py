@@ -74,7 +74,9 @@ def _has_reasoning(job: Job, stage: Stage) -> bool:
 
 def _may_filter(job: Job, stage: Stage) -> bool:
     so_far = job.stages[: [each.name for each in job.stages].index(stage.name) + 1]
-    return any(each.prompt.function for each in so_far) or bool(job.output.function and so_far == job.stages)
+    return any(each.prompt.function or each.function for each in so_far) or bool(
+        job.output.function and so_far == job.stages
+    )
 
 
 def _prompt_bytes(stage: Stage, widths: Widths, tokens: Tokens) -> int:
@@ -126,6 +128,12 @@ _CHOICE_LOGPROBS = Column(pa.list_(pa.float64()), 4 * _SMALL_BYTES, _has_choices
 _LOSS_MASK = Column(pa.list_(pa.bool_()), lambda _, __, tokens: tokens.prompt // 8, _scores_tokens, True)
 _TOKEN_LOGPROBS = Column(pa.list_(pa.float32()), _prompt_bytes, _scores_tokens, True)
 _TURNS = Column(pa.list_(_TEXT), _output_bytes, lambda _, stage: stage.prompt.regenerate == "all")
+_SEGMENTS = Column(
+    pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": _TEXT})),
+    _output_bytes,
+    lambda _, stage: stage.prompt.timestamps,
+    is_objects=True,
+)
 _PARSED = Column(
     lambda stage, _: answer_type(stage.sampling),
     _output_bytes,
@@ -154,6 +162,9 @@ class Answer(msgspec.Struct, gc=False):
     # Its tokens are among those counted for `generation`.
     reasoning: Annotated[str | None, Column(_TEXT, _SMALL_BYTES, _has_reasoning)] = None
     parsed: Annotated[None, _PARSED] = None
+    segments: Annotated[list[dict[str, Any]] | None, _SEGMENTS] = None
+    attempts: Annotated[int | None, Column(pa.int32(), _SMALL_BYTES, lambda _, stage: stage.retry)] = None
+    accepted: Annotated[bool | None, Column(pa.bool_(), _SMALL_BYTES, lambda _, stage: stage.retry)] = None
     num_prompt_tokens: Annotated[int | None, _COUNT] = None
     num_output_tokens: Annotated[int | None, _COUNT] = None
     truncated: Annotated[bool | None, Column(pa.bool_(), _SMALL_BYTES, lambda _, s: s.prompt.truncate)] = None
@@ -176,6 +187,7 @@ class Answer(msgspec.Struct, gc=False):
     top_logprobs: Annotated[np.ndarray | None, _top_tokens(pa.float32())] = None
 
     embeddings: dict[str, Any] | None = None  # by the names that the job gives them
+    graded: dict[str, Any] | None = None  # with `retry`: the columns of the stage's function, by full name
 
 
 COLUMNS: dict[str, Column] = {

@@ -59,13 +59,15 @@ Function = Annotated[
 ]
 
 
-def pickled_with_functions(value: Any) -> bytes:
+def pickled_with_functions(
+    value: Any, prepare: Callable[[FunctionConfig], FunctionConfig] | None = None
+) -> bytes:
     """For a replica, which does call them. Lambdas and a script's own functions travel by value."""
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, each: Any) -> Any:
             if isinstance(each, FunctionConfig):
-                return FunctionConfig.model_validate, (dict(each),)
+                return FunctionConfig.model_validate, (dict(prepare(each) if prepare else each),)
             return super().reducer_override(each)
 
     Pickler(file := io.BytesIO()).dump(value)

@@ -13,8 +13,9 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
+from omni_batch.config.building import Export
 from omni_batch.config.cluster import scheduled_shard
 from omni_batch.config.schema import STAGE_KEYS, Job, Stage
 from omni_batch.errors import JobError, suggest
@@ -56,6 +57,23 @@ def load_job(job: JobLike, arguments: Sequence[str] = (), overrides: Mapping[str
             nested = {parent: nested}
         values = _merged(_with_kind(values), _with_kind(nested))
     return _validate(_with_kind(values))
+
+
+def load_exports(arguments: Sequence[str], known: Mapping[str, Export]) -> dict[str, Export]:
+    """Those that `NAME.KEY=VALUE` arguments name, over the `known` ones. With no arguments, all of those."""
+    given: dict[str, dict[str, Any]] = {}
+    for argument in arguments:
+        # A value is taken as it is, so that an expression needs only the shell's quotes.
+        if not (match := re.fullmatch(r"(?:export\.)?(\w[\w-]*)\.(\w+)=(.*)", argument, re.DOTALL)):
+            raise JobError(f"export: expected NAME.KEY=VALUE, such as sft.as=messages; found {argument!r}.")
+        name, key, value = match.groups()
+        given.setdefault(name, known[name].model_dump() if name in known else {})[key] = value or None
+    if not given and not known:
+        raise JobError("export: the job has no exports. Name one, as in sft.as=messages.")
+    try:
+        return TypeAdapter(dict[str, Export]).validate_python(given) or dict(known)
+    except ValidationError as error:
+        raise JobError("\n".join(_describe(problem, True) for problem in error.errors())) from None
 
 
 def _with_kind(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,7 +152,9 @@ def _validate(values: dict[str, Any]) -> Job:
         values["run"] = {**run, "shard": scheduled_shard(run["shard"])}
     shared = {key: value for key in STAGE_KEYS if (value := values.pop(key, None)) is not None}
     stages = values.pop("stages", None)
-    if stages and (misplaced := shared.keys() & {"prompt", "embeddings"}):
+    if stages and (
+        misplaced := shared.keys() & {"prompt", "embeddings", "split", "when", "gather", "retry", "function"}
+    ):
         raise JobError(f"{min(misplaced)}: a job with stages sets this in each stage.")
     if not isinstance(stages, list | None):
         raise JobError(f"stages: expected a list of mappings with the keys {', '.join(Stage.model_fields)}.")

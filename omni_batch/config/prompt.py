@@ -70,6 +70,8 @@ class PromptConfig(Section):
     """Frames taken from each video; by default vLLM's choice for the model, or 8 for an image-only model."""
     language: str | None = None
     """Language code of the speech to transcribe; by default detected for each clip."""
+    timestamps: bool = False
+    """Add `segments`, with their times, to a transcription."""
     tools: list[dict[str, Any]] | None = None
     """Tool definitions for the chat template."""
     chat_template: str | None = None
@@ -109,6 +111,8 @@ class PromptConfig(Section):
             raise ValueError("give answer or choices, not both.")
         if self.choices == []:
             raise ValueError("choices is empty.")
+        if self.timestamps and not self.transcribes:
+            raise ValueError("timestamps apply to a transcription: give prompt.audio and no other prompt.")
         if self.regenerate == "all" and self.messages is None:
             raise ValueError("regenerate applies to a conversation: use it with messages.")
         is_chat = any(form is not None for form in (self.user, self.user_file, self.messages, self.request))

@@ -12,7 +12,7 @@ OPENING = """\
 # Every key
 
 Written from the schema by `python -m omni_batch.config.reference`. Where a key takes a list of names, one
-name will do. Each item of `stages` takes `name` and the keys from `task` to `embeddings`."""
+name will do. Each item of `stages` takes `name` and the keys from `task` to `function`."""
 
 
 def reference() -> str:
@@ -29,6 +29,7 @@ def reference() -> str:
 
 def _rows(section: type[Section], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
+        name = field.alias or name
         parts = list(_parts(field.annotation))
         inner = next((part for part in parts if isinstance(part, type) and issubclass(part, Section)), None)
         if field.description:
@@ -36,7 +37,7 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
             meaning = " ".join(field.description.split()) + (f" Values: {choices}." if "," in choices else "")
             default = "required" if field.is_required() else _shown(field.default)
             yield f"| `{prefix}{name}` | {default} | {meaning} |"
-        if inner and inner is not Stage:
+        if inner and inner is not Stage and name != "until":
             is_named = typing.get_origin(field.annotation) is dict
             yield from _rows(inner, f"{prefix}{name}.{'NAME.' if is_named else ''}")
 

@@ -1,12 +1,14 @@
 """Every key of a job, with its default and its meaning."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from omni_batch.config.branching import Branching, branchings, stage_prefix
+from omni_batch.config.building import Export, Retry, Split
 from omni_batch.config.cluster import ClusterConfig as ClusterConfig
-from omni_batch.config.function import Function
+from omni_batch.config.function import Function, FunctionConfig
 from omni_batch.config.prompt import PromptConfig as PromptConfig
 from omni_batch.config.section import Names, Section
 from omni_batch.tasks import TASKS, Task
@@ -69,6 +71,8 @@ class Limits(Section):
     """Length of a clip or video."""
     max_row_bytes: PositiveInt = 1536 << 20
     """Size of the columns that one row's prompt uses."""
+    max_pieces: int = Field(default=10_000, ge=1, le=100_000)
+    """Pieces that `split` makes of one row."""
     fetch_timeout_s: PositiveFloat = 60
     """Time for one attempt to fetch a URL."""
 
@@ -178,6 +182,14 @@ class Stage(Section):
     sampling: dict[str, Any] = {}
     """Any vLLM sampling parameter or pooling parameter. `likelihood` takes only `logprobs`."""
     embeddings: dict[str, Embedding] = {}
+    split: Split | None = None
+    when: str | None = None
+    """An expression. Rows for which it is false skip this stage, and have nulls in its columns."""
+    gather: bool = False
+    """One request for each input row, with the columns of its pieces and samples as lists."""
+    retry: Retry | None = None
+    function: Function | None = None
+    """Your function that adds columns to each of this stage's answers, or filters them."""
 
     @property
     def kind(self) -> Task:
@@ -204,12 +216,29 @@ class Stage(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _builds_sensibly(self) -> Self:
+        if self.retry and not self.kind.generates:
+            raise ValueError(f"retry draws another answer, and `task: {self.task}` draws none.")
+        if (
+            self.retry
+            and self.retry.attempts > 1
+            and not self.retry.sampling
+            and self.sampling.get("temperature") == 0
+        ):
+            raise ValueError("at temperature 0, every try gives the same answer. Set retry.sampling.")
+        if self.prompt.timestamps and not self.kind.generates:
+            raise ValueError("prompt.timestamps needs `task: generate`.")
+        if self.split and self.split.cuts_media:
+            key = "images" if self.split.by == "pages" else "audio"
+            if self.split.column not in getattr(self.prompt, key):
+                raise ValueError(
+                    f"to show the {self.split.by} of {self.split.column!r}, name it in prompt.{key}."
+                )
+        return self
+
 
 STAGE_KEYS = tuple(key for key in Stage.model_fields if key != "name")
-
-
-def stage_prefix(output_prefix: str, name: str) -> str:
-    return output_prefix + (f"{name}_" if name else "")
 
 
 class Job(Section):
@@ -221,6 +250,17 @@ class Job(Section):
     run: RunConfig = RunConfig()
     limits: Limits = Limits()
     cluster: ClusterConfig = ClusterConfig()
+    export: dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], Export] = {}
+
+    def branching(self, number: int) -> Branching:
+        return branchings(self.output.prefix, map(vars, self.stages))[number]
+
+    @property
+    def functions(self) -> list[FunctionConfig]:
+        found = [
+            each for s in self.stages for each in (s.prompt.function, s.function, s.retry and s.retry.until)
+        ]
+        return [each for each in (*found, self.output.function) if isinstance(each, FunctionConfig)]
 
     def prefix(self, stage: Stage) -> str:
         """What stands before the names of this stage's columns."""
@@ -239,6 +279,9 @@ class Job(Section):
         stage = self.conversation_stage if self.output.conversation else self.stages[-1]
         if stage is not self.stages[-1] and stage.prompt.function:
             raise ValueError("output.conversation: only in the last stage may prompt.function precede it.")
+        later = self.stages[self.stages.index(stage) + 1 :]
+        if any(each.gather for each in later):
+            raise ValueError("output.conversation: a later stage gathers the answers that would go in it.")
         return self
 
     @model_validator(mode="after")
@@ -253,7 +296,7 @@ class Job(Section):
         names = [stage.name for stage in self.stages]
         if len(names) > 1 and (not all(names) or len(set(names)) < len(names)):
             raise ValueError(f"each stage needs a name of its own; found {names}.")
-        for stage in self.stages[:-1]:
-            if stage.sampling.get("n", 1) != 1:
-                raise ValueError(f"stage {stage.name!r} sets sampling.n, which only the last stage may.")
+        for number, stage in enumerate(self.stages):
+            if stage.gather and not self.branching(number).follows_branches:
+                raise ValueError("gather needs an earlier stage with `split`, or with sampling.n above 1.")
         return self

@@ -8,8 +8,8 @@ from omni_batch.dry_run.estimate import estimate
 from omni_batch.dry_run.format import describe
 from omni_batch.dry_run.rendering import render
 from omni_batch.dry_run.sample import read_sample
+from omni_batch.export.files import check_job
 from omni_batch.plan import make_plan
-from omni_batch.runner.checks import check_columns
 from omni_batch.secrets import redact_values, redactor
 
 __all__ = ["dry_run"]
@@ -21,7 +21,7 @@ def dry_run(job: Job) -> dict[str, Any]:
     As in a real run, hiding credentials in what is raised is left to `run_job`.
     """
     job = job.model_copy(update={"run": job.run.model_copy(update={"dry_run": True})})
-    plan = make_plan(job, partial(check_columns, job))
+    plan = make_plan(job, partial(check_job, job))
     sample = read_sample(plan)
     figures = estimate(plan, sample, render(plan.job, sample))
     figures = redact_values(figures, redactor(job))

@@ -51,6 +51,8 @@ def estimate(plan: Plan, sample: InputSample, findings: Findings) -> dict[str, A
     columns = column_bounds(plan.job, findings, weighted, turns)
     samples = max((found.samples for _, found in good), default=1)
     columns["kept columns"] = (round(per_read * samples * sample.kept_bytes),) * 2
+    stage = plan.job.stages[0]
+    pieces = sum(len(request.positions) for request in sample.requests if isinstance(request.prompt, Prompt))
     return {
         "status": "dry_run",
         "rows": len(sample.rows),
@@ -69,6 +71,8 @@ def estimate(plan: Plan, sample: InputSample, findings: Findings) -> dict[str, A
             "longest_prompt": max(lengths),
             "context": findings.contexts[0],
         },
+        "pieces": round(per_read * pieces) if stage.split else None,
+        "tries_at_most": stage.retry and stage.retry.attempts * total(lambda found: found.samples),
         "turns_per_row": round(turns, 2),
         "rows_filtered": round(per_read * filtered),
         "rows_over_long": round(per_measured * over_long),

@@ -26,7 +26,7 @@ def describe(job: Job, figures: dict[str, Any]) -> str:
 def _prompt(prompt: dict[str, Any]) -> str:
     origin = f"{prompt['source_file']}, row {prompt['source_row']}"
     if "filtered" in prompt:
-        return f"--- {origin}: left out by prompt.function ---"
+        return f"--- {origin}: left out by prompt.function or `when` ---"
     if "error" in prompt:
         return f"--- {origin}: fails at {prompt['error_stage']} ---\n{prompt['error']}"
     text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}[{len(run[0]) // len(run[1])} times]", prompt["text"])
@@ -48,7 +48,7 @@ def _lines(job: Job, figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
     def amount(count: int) -> str:
         return f"{count:,}" if is_whole else f"about {float(f'{count:.3g}'):,.0f}"
 
-    def share(count: int, whole: int = figures["rows"]) -> str:
+    def share(count: int, whole: int = max(figures["rows"], figures["pieces"] or 0)) -> str:
         if not count:
             return "none" if is_whole else "none in the sample"
         return f"{amount(count)} ({count / whole:.1%})"
@@ -59,7 +59,11 @@ def _lines(job: Job, figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "media tokens", amount(tokens["media"])
     if job.stages[0].kind.generates:
         yield "output tokens", f"at most {amount(tokens['output_at_most'])}"
-    if job.stages[0].prompt.function:
+    if figures["pieces"] is not None:
+        yield "pieces", f"{amount(figures['pieces'])}, each of which counts as a row below"
+    if figures["tries_at_most"]:
+        yield "tries", f"at most {amount(figures['tries_at_most'])}; the tokens above are the first try's"
+    if job.stages[0].prompt.function or job.stages[0].when:
         yield "filtered rows", share(figures["rows_filtered"])
     yield "over-long rows", share(figures["rows_over_long"])
     if job.stages[0].prompt.truncate:

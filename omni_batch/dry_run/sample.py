@@ -12,9 +12,9 @@ import numpy as np
 from omni_batch.columns.schema import kept_columns
 from omni_batch.io.budget import Account
 from omni_batch.media.reservation import NoRoom, Reservation
-from omni_batch.pipeline.feed import fetch_media, source_fetcher
+from omni_batch.pipeline.feed import fetch_media
 from omni_batch.pipeline.order import Block, Request
-from omni_batch.pipeline.read import Inputs, read_inputs
+from omni_batch.pipeline.read import Inputs, read_inputs, source_fetcher
 from omni_batch.plan import Plan
 from omni_batch.records import Media
 from omni_batch.store.ledger import INDEX
@@ -42,9 +42,10 @@ def read_sample(plan: Plan) -> InputSample:
     job, hashing = plan.job, plan.hashing(0)
     rows = job.run.rows_of(plan.source.num_rows)
     max_bytes = min(MAX_BYTES, job.run.lookahead_mb << 20)
-    block, kept_bytes = Block(job.stages[0], hashing.salt), 0
+    block, kept_bytes, rows_read = Block(job.stages[0], hashing.salt), 0, 0
     for carried, prompts in _first_stage_inputs(plan, _runs(plan, rows, max_bytes)):
         block.add(carried, list(map(hashing.prepared, prompts)))
+        rows_read += len(carried[INDEX].unique())
         kept_bytes += carried.drop_columns(INDEX).nbytes
         if block.num_bytes >= max_bytes:
             break
@@ -54,7 +55,7 @@ def read_sample(plan: Plan) -> InputSample:
     requests.sort(key=lambda request: request.carried[INDEX][request.positions[0]].as_py())
     requests = _shuffled(requests, after=FIRST_ROWS)
     return InputSample(
-        rows, block.num_rows, kept_bytes, requests, _fetch(plan, requests, hashing.salt, Account(max_bytes))
+        rows, rows_read, kept_bytes, requests, _fetch(plan, requests, hashing.salt, Account(max_bytes))
     )
 
 

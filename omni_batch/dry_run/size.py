@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
+from math import prod
 
 from omni_batch.backend.measures import Findings, Measure
 from omni_batch.columns.table import Tokens, column_bytes
@@ -20,7 +21,7 @@ def column_bounds(
         answers = job.prefix(stage) + "answers"
         sizes = cache(partial(column_bytes, job, stage, widths))
         for rows, first in requests:
-            samples = first.samples if len(job.stages) == 1 else job.stages[-1].sampling.get("n", 1)
+            samples = first.samples * prod(job.branching(later).draws for later in range(1, len(job.stages)))
             high = _later(stage, findings.contexts[number], first) if number else first
             if stage.prompt.regenerate == "all":
                 high = replace(high, prompt_tokens=findings.contexts[number])

@@ -84,7 +84,7 @@ def _check_prompt(renderer: Any, settings: StageSettings) -> None:
             _check_takes_embeddings(renderer, settings, modality)
     if prompt.transcribes:
         with _blaming("prompt"):
-            Transcriber(renderer, prompt.language)
+            Transcriber(renderer, prompt)
     elif any(form is not None for form in (prompt.user, prompt.user_file)):
         try:
             RowRenderer(renderer).chat(

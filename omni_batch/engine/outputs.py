@@ -14,6 +14,7 @@ from omni_batch.engine.parameters import model_for_tasks
 from omni_batch.engine.reasoning import Arguments, Reasoning
 from omni_batch.engine.render import Rendered
 from omni_batch.engine.speech import transcript
+from omni_batch.engine.timestamps import TIMESTAMP, segments
 from omni_batch.errors import RowError
 
 
@@ -31,6 +32,11 @@ class Outputs:
             captures = captures[answer.choice :][:1]  # with embeddings, each choice has a request
         else:
             answer = self._read(outputs, params, request.template_arguments)
+        if self._stage.prompt.timestamps:
+            answer.segments = segments(
+                self._renderer.tokenizer, outputs[0].outputs[0].token_ids, *request.times
+            )
+            answer.generation = TIMESTAMP.sub("", answer.generation or "").strip()
         if self._stage.embeddings and self._stage.prompt.transcribes:
             answer.embeddings = captures[0]  # to be finished once all of the clip's pieces are in
         elif self._stage.embeddings:

@@ -59,6 +59,7 @@ class Rendered(msgspec.Struct, gc=False):
     pieces: list[dict[str, Any]] = field(default_factory=list)
     truncated: bool = False
     language: LanguageSlot | None = None  # for the model to fill, before it transcribes
+    times: tuple[float, float] = (0, 0)  # of a piece within its recording
     remaining: list[ClipPiece] = field(default_factory=list)  # of a long clip, after this first piece
     scored: Scored | None = None
     template_arguments: dict[str, Any] | None = None
@@ -109,7 +110,7 @@ class RowRenderer:
         self._tokenized: dict[str, dict[str, Any]] = {}  # for the current batch
         self._template_checks: dict[str | None, TemplateCheck] = {}
         self._likelihoods: dict[str | None, Likelihood] = {}  # by chat template, as those are
-        self._transcribers: dict[str | None, Transcriber] = {}
+        self._transcribers: dict[tuple[str | None, bool], Transcriber] = {}
         # A chat template brings its own start token.
         self._chat_tokenizing = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
         self._template_tokenizes = (
@@ -222,13 +223,14 @@ class RowRenderer:
     def _transcription(
         self, request: Rendered, settings: StageSettings, prompt: Prompt, piece: ClipPiece | None, extras: Any
     ) -> None:
-        language = settings.stage.prompt.language
-        if language not in self._transcribers:
-            self._transcribers[language] = Transcriber(self._renderer, language, self._allowance)
-        transcriber = self._transcribers[language]
+        config = settings.stage.prompt
+        if (key := (config.language, config.timestamps)) not in self._transcribers:
+            self._transcribers[key] = Transcriber(self._renderer, config, self._allowance)
+        transcriber = self._transcribers[key]
         if piece is None:
             piece, *request.remaining = transcriber.split(prompt, settings.limits)
         request.pieces = [transcriber.render(prompt, piece, extras, settings.limits)]
+        request.times = transcriber.times(prompt, piece)
         if piece.language_token is None:
             request.language = transcriber.language_slot(request.pieces[0])
 

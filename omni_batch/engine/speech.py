@@ -15,7 +15,8 @@ from vllm.multimodal.audio import split_audio
 from vllm.renderers.inputs.preprocess import extract_target_prompt, parse_model_prompt
 
 from omni_batch.backend.messages import ClipPiece
-from omni_batch.config import Limits
+from omni_batch.config import Limits, PromptConfig
+from omni_batch.engine import timestamps
 from omni_batch.engine.media import MediaLoader
 from omni_batch.engine.media_checks import check_placeholders
 from omni_batch.errors import RowError
@@ -42,7 +43,10 @@ class LanguageSlot:
 
 
 class Transcriber:
-    def __init__(self, renderer: Any, language: str | None, allowance: Allowance | None = None) -> None:
+    def __init__(self, renderer: Any, prompt: PromptConfig, allowance: Allowance | None = None) -> None:
+        language, self._has_timestamps = prompt.language, prompt.timestamps
+        if prompt.timestamps:
+            timestamps.check_has_timestamps(renderer.tokenizer)
         self._loader = MediaLoader(renderer, allowance)
         self._renderer, self._model = renderer, renderer.model_config
         self._class = get_model_cls(self._model)
@@ -90,6 +94,9 @@ class Transcriber:
         if self._english_only:  # vLLM writes tokens that these models were never trained on
             decoder = raw["decoder_prompt"]
             decoder["prompt"] = decoder["prompt"].replace("<|en|><|transcribe|>", "")
+        if self._has_timestamps:
+            decoder = raw["decoder_prompt"]
+            decoder["prompt"] = decoder["prompt"].replace(timestamps.WITHOUT, timestamps.FIRST)
         parsed = parse_model_prompt(self._model, raw)
         target = extract_target_prompt(self._model, parsed)
         target.update(extras, multi_modal_uuids={"audio": [f"{media.digest}-{piece.start}"]})
@@ -98,6 +105,12 @@ class Transcriber:
         if piece.language_token is not None and (slot := self.language_slot(rendered)):
             return slot.filled(rendered, piece.language_token)
         return rendered
+
+    def times(self, prompt: Prompt, piece: ClipPiece) -> tuple[float, float]:
+        """Where the piece lies in its recording, in seconds."""
+        excerpt, rate = prompt.media[piece.clip].excerpt, self._config.sample_rate
+        offset = excerpt.start if excerpt else 0
+        return offset + piece.start / rate, offset + piece.stop / rate
 
     def language_slot(self, rendered: dict[str, Any]) -> LanguageSlot | None:
         _, decoder = split_enc_dec_input(rendered)

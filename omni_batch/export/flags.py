@@ -5,16 +5,16 @@ Each part's columns are read once. Its counts are then kept in the name of an em
 
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from omni_batch.columns.schema import stage_fields
 from omni_batch.columns.table import Widths
+from omni_batch.config import Job
 from omni_batch.plan import Plan
 from omni_batch.store.layout import FLAGS, overlap
 from omni_batch.store.stage import Extent
-from omni_batch.store.tables import ColumnNames, indices
+from omni_batch.store.tables import INDEX
 
 
 class Flags(NamedTuple):
@@ -32,7 +32,7 @@ def count_flags(plan: Plan, readable: range) -> Flags:
         for name in ("filtered", "truncated", "parsed")
     }
     columns = [prefix + name for name, found in prefixes.items() for prefix in found]
-    columns += [prefix + "generation" for prefix in prefixes["parsed"]]
+    columns += [prefix + name for prefix in prefixes["parsed"] for name in ("generation", "request_hash")]
     if not columns:
         return Flags()
     store = plan.store(len(job.stages) - 1)
@@ -47,7 +47,7 @@ def count_flags(plan: Plan, readable: range) -> Flags:
             return Flags(*map(int, known[key].split("_")))
         if not overlap(extent.rows, readable):
             return Flags()
-        flags = _flags_of(store.parts.read(extent.part, columns), prefixes, store.columns)
+        flags = _flags_of(job, store.parts.read(extent.part, columns), prefixes)
         if key:
             plan.folder.write(f"{FLAGS}/{key}.{'_'.join(map(str, flags))}", b"")
         return flags
@@ -58,15 +58,27 @@ def count_flags(plan: Plan, readable: range) -> Flags:
     )
 
 
-def _flags_of(table: pa.Table, prefixes: dict[str, list[str]], last: ColumnNames) -> Flags:
+def _flags_of(job: Job, table: pa.Table, prefixes: dict[str, list[str]]) -> Flags:
     def rows_with(name: str) -> int:
-        flagged = [table[prefix + name].fill_null(False).to_numpy() for prefix in prefixes[name]]
-        return len(np.unique(indices(table)[np.any(flagged, axis=0)])) if flagged else 0
+        found = [_flat(table, [prefix + name]) for prefix in prefixes[name]]
+        return len({row for each in found for row in each.filter(each.column(1))[INDEX].to_pylist()})
 
     def unparsed(prefix: str) -> int:
-        # An earlier stage's one answer is repeated beside each sample of the last.
-        is_own = (last.samples(table) == 0) | (prefix == last.prefix)
-        answers = table[prefix + "generation"].filter(table[prefix + "parsed"].is_null().to_numpy() & is_own)
-        return int(pc.sum(pc.not_equal(pc.utf8_trim_whitespace(answers), "null"), min_count=0).as_py())
+        flat = _flat(table, [prefix + name for name in ("parsed", "generation", "request_hash")])
+        is_null = pc.equal(pc.utf8_trim_whitespace(flat.column(2)), "null")
+        answers = flat.filter(pc.and_(flat.column(1).is_null(), pc.invert(is_null))).select([0, 2, 3])
+        later = job.stages[[job.prefix(stage) for stage in job.stages].index(prefix) + 1 :]
+        if any(stage.split or stage.sampling.get("n", 1) != 1 for stage in later):  # which repeat the answer
+            answers = answers.group_by(answers.column_names).aggregate([])
+        return len(answers)
 
     return Flags(rows_with("filtered"), rows_with("truncated"), sum(map(unparsed, prefixes["parsed"])))
+
+
+def _flat(table: pa.Table, names: list[str]) -> pa.Table:
+    """INDEX and these columns of one stage, with any lists that a gather made of them taken apart again."""
+    table = table.select([INDEX, *names])
+    while pa.types.is_list(table.columns[-1].type):
+        rows = table[INDEX].take(pc.list_parent_indices(table.columns[-1]))
+        table = pa.table([rows, *map(pc.list_flatten, table.columns[1:])], table.column_names)
+    return table

@@ -4,7 +4,7 @@ import json
 import platform
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -99,6 +99,14 @@ def _summary(
         "format_version": FORMAT_VERSION,
         "job": redacted_job(job),
     }
+
+
+def building_counts(stage: Mapping[str, Any]) -> list[str]:
+    """In words, from a stage's entry in the summary: its pieces, its tries and the share accepted."""
+    counts = [f"{stage['pieces']:,} pieces"] if stage["pieces"] else []
+    if stage["graded"]:
+        counts += [f"{stage['tries']:,} tries", f"{stage['accepted'] / stage['graded']:.1%} accepted"]
+    return counts
 
 
 def error_causes(errors: Iterable[tuple[str, str, int]]) -> list[dict[str, Any]]:

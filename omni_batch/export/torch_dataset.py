@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from omni_batch.arrow.tensors import LISTS
 from omni_batch.arrow.types import nested_types
-from omni_batch.config.schema import stage_prefix
+from omni_batch.config.branching import stage_prefix
 from omni_batch.errors import JobError, suggest
 from omni_batch.io.folder import Folder
 from omni_batch.plan.make import read_plan

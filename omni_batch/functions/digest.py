@@ -1,7 +1,7 @@
 """Telling whether a user's function has changed: a hash of its source and of the values that it uses."""
 
+import dis
 import inspect
-import opcode
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -12,7 +12,6 @@ from types import CodeType, FunctionType, MethodType, NoneType
 from typing import Any
 
 from blake3 import blake3
-from cloudpickle.cloudpickle import _extract_code_globals as global_names
 
 from omni_batch.config.function import FunctionConfig
 from omni_batch.errors import JobError
@@ -65,8 +64,6 @@ def _digests(function: Callable[..., Any]) -> dict[str, Any]:
     return {
         "source": _digest(part if isinstance(part, str) else _source(part) for part in parts),
         "dependencies": _digest(statement for _, statement in _defined(function)),
-        "repeats_globals": any(_repeats_globals(p.__code__) for p in parts if isinstance(p, FunctionType))
-        or None,
     }
 
 
@@ -85,7 +82,7 @@ def _defined(value: Any) -> Iterator[tuple[str, str]]:
         value = value.func if isinstance(value, partial) else value.__func__
     value = inspect.unwrap(value)
     if isinstance(value, FunctionType):
-        return definitions(value.__module__, global_names(value.__code__))
+        return definitions(value.__module__, _globals_read(value.__code__))
     return definitions(type(value).__module__, [type(value).__name__])
 
 
@@ -116,7 +113,7 @@ def _used_by(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not yet assigned
             yield cell.cell_contents
-    yield from map(function.__globals__.get, global_names(function.__code__))
+    yield from map(function.__globals__.get, _globals_read(function.__code__))
 
 
 def _source(definition: FunctionType | type) -> str:
@@ -140,10 +137,9 @@ def _constant(value: Any) -> str:
     return repr(value) if isinstance(value, str | bytes | int | float | NoneType) else ""
 
 
-def _repeats_globals(code: CodeType) -> bool:
-    """Release 0.1.0 hashed a global at each read of it, so its hash equals ours if each is read just once."""
-    codes = [code]
-    for each in codes:
-        codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
-    uses = [opcode.opname[op] for each in codes for op in each.co_code[::2] if "_GLOBAL" in opcode.opname[op]]
-    return uses != ["LOAD_GLOBAL"] * len(global_names(code))
+def _globals_read(code: CodeType) -> Iterator[str]:
+    """Once for each read, in order, which stored hashes depend on."""
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_read(constant)

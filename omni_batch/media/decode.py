@@ -4,20 +4,27 @@ import contextlib
 import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import av
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from omni_batch.arrow.tensors import to_numpy
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError
+from omni_batch.media.excerpts import (
+    Source,
+    audio_frames,
+    duration_s,
+    opened,
+    page_count,
+    page_frames,
+    page_image,
+)
 from omni_batch.records import Media, Tensor
 from omni_batch.secrets import printable
 
 _MAX_CHANNELS = 32
-_TIFF_SUBFILE_TYPE = 254  # its lowest bit marks a smaller copy of another page
 
 # Told how many bytes are about to be decoded. It may wait for memory, or raise.
 Reserve = Callable[[int], None]
@@ -33,6 +40,10 @@ def decode_image(media: Media, limits: Limits, reserve: Reserve = unlimited) -> 
 
     from omni_batch.media.shared_image import SharedImage
 
+    def check_size(width: int, height: int) -> None:
+        check_pixels(width, height, limits)
+        reserve(4 * width * height)
+
     with content_of(media) as content:
         if isinstance(content, Tensor):
             image = image_of_array(to_numpy(content), limits)
@@ -40,10 +51,13 @@ def decode_image(media: Media, limits: Limits, reserve: Reserve = unlimited) -> 
             # Both are global, and other libraries change them.
             Image.MAX_IMAGE_PIXELS = limits.max_pixels
             ImageFile.LOAD_TRUNCATED_IMAGES = False
-            image = open_image(io.BytesIO(content))
-            check_pixels(image.width, image.height, limits)
-            _check_is_one_picture(image)
-            reserve(4 * image.width * image.height)
+            if media.excerpt:
+                image = page_image(media.excerpt.path or content, media.excerpt, check_size)
+            else:
+                image = open_image(io.BytesIO(content))
+                check_size(*image.size)
+                if (pages := len(page_frames(image))) > 1:
+                    raise ValueError(f"it has {pages} pages, and an image is one. Split it by pages")
             image.load()
             with contextlib.suppress(Exception):  # broken EXIF does not spoil sound pixels
                 ImageOps.exif_transpose(image, in_place=True)
@@ -62,15 +76,50 @@ def decode_audio(
     """Mono float32 samples at `rate`, or with None at the clip's own, and that rate."""
     with content_of(media) as content:
         if isinstance(content, Tensor):
-            return _audio_of_array(to_numpy(content), media.rate, rate, limits)
+            return _excerpt_of(*_audio_of_array(to_numpy(content), media.rate, rate, limits), 0, media)
         # Not vLLM's loader: where it falls back on PyAV, integer samples stay unscaled and interleaved.
-        with open_container(content, limits) as container:
-            if not container.streams.audio:
-                raise ValueError("it has no sound track")
+        with _open_sound(media, content, limits) as container:
             stream = container.streams.audio[0]
             rate = rate or stream.rate
+            if excerpt := media.excerpt:
+                reserve(int(4 * rate * (excerpt.stop - excerpt.start)))
+                begins_s, frames = audio_frames(container, excerpt)
+                return _excerpt_of(_mono(frames, rate, limits), rate, begins_s, media)
             reserve(4 * rate * (container.duration or 0) // av.time_base)
             return _mono(container.decode(stream), rate, limits), rate
+
+
+def length_of(media: Media, limits: Limits) -> float:
+    """An image's pages, or a recording's seconds."""
+    with content_of(media) as content:
+        if isinstance(content, Tensor):
+            if media.modality == "image":
+                return 1
+            samples, rate = _audio_of_array(to_numpy(content), media.rate, None, limits)
+            return len(samples) / rate
+        if media.modality == "image":
+            Image.MAX_IMAGE_PIXELS = limits.max_pixels
+            return page_count((media.excerpt and media.excerpt.path) or content)
+        with _open_sound(media, content, limits) as container:
+            check_duration(seconds := duration_s(container), limits)
+            return seconds
+
+
+@contextlib.contextmanager
+def _open_sound(media: Media, content: bytes, limits: Limits) -> Iterator[av.container.InputContainer]:
+    with open_container((media.excerpt and media.excerpt.path) or content, limits) as container:
+        if not container.streams.audio:
+            raise ValueError("it has no sound track")
+        yield container
+
+
+def _excerpt_of(samples: np.ndarray, rate: float, begins_s: float, media: Media) -> tuple[np.ndarray, float]:
+    if media.excerpt is None:
+        return samples, rate
+    start, stop = (
+        max(round((time - begins_s) * rate), 0) for time in (media.excerpt.start, media.excerpt.stop)
+    )
+    return samples[start:stop], rate
 
 
 @contextlib.contextmanager
@@ -78,7 +127,7 @@ def content_of(media: Media) -> Iterator[bytes | Tensor]:
     """Whatever a decoder raises on untrusted bytes is that row's error."""
     assert media.content is not None
     name = f"the {media.modality} {printable(media.location or '')}".rstrip()
-    if media.content == b"":
+    if media.content == b"" and not (media.excerpt and media.excerpt.path):
         raise RowError("decode", f"{name} is empty.")
     try:
         yield media.content
@@ -100,28 +149,19 @@ def check_pixels(width: int, height: int, limits: Limits) -> None:
         raise ValueError(f"{width}x{height} is more than limits.max_pixels ({limits.max_pixels})")
 
 
-def _check_is_one_picture(image: Any) -> None:
-    """The further pictures in a camera's JPEG or a layered PSD are not content that would be lost."""
-    if image.format == "TIFF" and image.is_animated:
-        kinds = (page.getexif().get(_TIFF_SUBFILE_TYPE, 0) for page in ImageSequence.Iterator(image))
-        pages = sum(not kind & 1 for kind in kinds)
-        image.seek(0)
-        if pages > 1:
-            raise ValueError(f"it has {pages} pages, and an image is one. Give each page as an image")
-    elif image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
-        raise ValueError("it is an animation, and an image is one frame. Give it as a video")
-
-
 def check_duration(seconds: float, limits: Limits) -> None:
     if seconds > limits.max_duration_s:
         raise ValueError(f"{seconds:.1f} s is longer than limits.max_duration_s ({limits.max_duration_s:g})")
 
 
 @contextlib.contextmanager
-def open_container(content: bytes, limits: Limits) -> Iterator[av.container.InputContainer]:
+def open_container(source: Source, limits: Limits) -> Iterator[av.container.InputContainer]:
     # A playlist is a media file too, and FFmpeg would open the files and URLs that it lists.
     options = {"protocol_whitelist": "none"}
-    with av.open(io.BytesIO(content), "r", container_options=options, metadata_errors="ignore") as container:
+    with (
+        opened(source) as file,
+        av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
+    ):
         check_duration((container.duration or 0) / av.time_base, limits)
         yield container
 

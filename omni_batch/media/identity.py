@@ -20,6 +20,11 @@ def with_content(media: Media, content: bytes | Tensor) -> Media:
     return replace(media, content=content, digest=digest.hexdigest())
 
 
+def mime_type(media: Media) -> str:
+    """For a data URL. Readers tell the format from the content, and check only the kind before the slash."""
+    return {"image": "image/png", "audio": "audio/wav", "video": "video/mp4"}[media.modality]
+
+
 class UuidLedger:
     """The content behind the most recently seen uuids, in about 200 bytes each. Thread-safe."""
 

@@ -14,11 +14,10 @@ from omni_batch.columns.table import Widths
 from omni_batch.config import Stage
 from omni_batch.errors import RowError
 from omni_batch.io.budget import Budget
-from omni_batch.media.fetch import Fetcher
 from omni_batch.media.reservation import BoundedFetcher
 from omni_batch.pipeline.admission import Admission, RequestBatch
 from omni_batch.pipeline.order import Block, Request, blocks, held_bytes, request_digest
-from omni_batch.pipeline.read import Inputs, lookahead_rows
+from omni_batch.pipeline.read import Inputs, lookahead_rows, source_fetcher
 from omni_batch.pipeline.survey import Survey
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Prompt
@@ -36,18 +35,6 @@ class Reading(NamedTuple):
 
     inputs: Iterable[Inputs]
     survey: Survey | None = None  # that the inputs draw on
-
-
-def source_fetcher(plan: Plan) -> Fetcher:
-    source, config = plan.source, plan.job.source
-    return Fetcher(
-        source.media_root,
-        source.is_remote,
-        config.allowed_hosts,
-        plan.job.limits,
-        config.storage_options,
-        config.use_proxy,
-    )
 
 
 class Feed:

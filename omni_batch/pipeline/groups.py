@@ -8,7 +8,6 @@ import msgspec
 
 from omni_batch.backend.messages import ClipPiece, Result, Work
 from omni_batch.columns.table import Answer
-from omni_batch.config import Stage
 from omni_batch.pipeline.order import Request
 from omni_batch.pipeline.results import Finished
 from omni_batch.records import Prompt
@@ -24,7 +23,6 @@ class Step:
 
 
 # Yields steps that can run together, is sent their results in order, and returns the row's result.
-# If a step fails, its error becomes the row's, and the generator is not resumed.
 Steps = Generator[list[Step], list[Result], Result]
 
 
@@ -37,9 +35,9 @@ class _Group:
 
 
 class Groups:
-    def __init__(self, stage: Stage, steps_of: Callable[[Stage, Prompt], Steps] | None) -> None:
+    def __init__(self, steps_of: Callable[[Request], Steps] | None) -> None:
         """With no `steps_of`, each row is a single request."""
-        self._stage, self._steps_of = stage, steps_of
+        self._steps_of = steps_of
         self._asked: dict[int, tuple[_Group, Step]] = {}  # by request id
         self.waiting: deque[list[Request]] = deque()  # further requests, to be sent before new rows
 
@@ -50,7 +48,7 @@ class Groups:
         requests = []
         for row in rows:
             if isinstance(row.prompt, Prompt):
-                group = _Group(row, self._steps_of(self._stage, row.prompt))
+                group = _Group(row, self._steps_of(row))
                 requests += self._ask(group, next(group.steps))
             else:
                 requests.append(row)
@@ -94,6 +92,11 @@ class Groups:
         return requests
 
 
+def single(prompt: Prompt, seed_suffix: str = "") -> Steps:
+    (result,) = yield [Step(prompt, seed_suffix)]
+    return result
+
+
 def with_totals(answers: Sequence[Answer]) -> Answer:
     """The last of a row's answers, with the token counts and flags of them all."""
     return msgspec.structs.replace(
@@ -106,10 +109,7 @@ def with_totals(answers: Sequence[Answer]) -> Answer:
 
 
 def _resumed(group: _Group) -> list[Step] | Result:
-    results = [result for result in group.results.values() if result]
-    if failed := next((result for result in results if result.error), None):
-        return failed
     try:
-        return group.steps.send(results)
+        return group.steps.send([result for result in group.results.values() if result])
     except StopIteration as end:
         return end.value

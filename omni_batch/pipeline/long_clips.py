@@ -15,11 +15,13 @@ from omni_batch.records import Prompt
 _UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uff9f]")
 
 
-def piece_by_piece(stage: Stage, prompt: Prompt) -> Steps:
+def piece_by_piece(stage: Stage, prompt: Prompt, seed_suffix: str = "") -> Steps:
     """The backend answers the first piece, and says where the others are and what language it heard."""
-    (first,) = results = yield [Step(prompt)]
+    (first,) = results = yield [Step(prompt, seed_suffix)]
     if first.remaining:
-        results += yield [Step(prompt, piece=piece) for piece in first.remaining]
+        results += yield [Step(prompt, seed_suffix, piece) for piece in first.remaining]
+    if failed := next((result for result in results if result.error), None):
+        return failed
     samples = zip(*(result.samples for result in results), strict=True)
     try:
         return Result(first.request_id, [_joined(stage, pieces) for pieces in samples])
@@ -32,7 +34,7 @@ def _joined(stage: Stage, pieces: Sequence[Answer]) -> Answer:
     answer.generation = joined_text([piece.generation or "" for piece in pieces])
     answer.rendered_prompt = answer.rendered_prompt and "".join(each.rendered_prompt or "" for each in pieces)
     for name in COLUMNS:
-        if isinstance(getattr(answer, name), list):  # token ids and logprobs
+        if isinstance(getattr(answer, name), list):  # token ids, logprobs and segments
             setattr(answer, name, [item for piece in pieces for item in getattr(piece, name)])
     answer.embeddings = {
         name: finished_embedding(name, embedding, [(piece.embeddings or {})[name] for piece in pieces])

@@ -6,17 +6,18 @@ import msgspec
 
 from omni_batch.backend.messages import Result
 from omni_batch.columns.table import Answer
-from omni_batch.config import Stage
 from omni_batch.errors import RowError
 from omni_batch.pipeline.groups import Step, Steps, with_totals
 from omni_batch.records import Prompt
 
 
-def turn_by_turn(stage: Stage, prompt: Prompt) -> Steps:
+def turn_by_turn(prompt: Prompt, seed_suffix: str = "") -> Steps:
     """An earlier answer that is yet to be made is a message whose content is None."""
     turns: list[Answer] = []
     while True:
-        (result,) = yield [Step(next_request(prompt), f":{len(turns)}" if turns else "")]
+        (result,) = yield [Step(next_request(prompt), seed_suffix + (f":{len(turns)}" if turns else ""))]
+        if result.error:
+            return result
         if len(result.samples) != 1:
             error = RowError("validate", "prompt.regenerate=all gives a row one sample, so n must be 1.")
             return Result(result.request_id, error=error)

@@ -15,7 +15,7 @@ from blake3 import blake3
 
 from omni_batch.config import Stage
 from omni_batch.errors import RowError
-from omni_batch.records import Media, Prompt, Tensor
+from omni_batch.records import Media, Prompt
 
 # Prompts that agree for this many characters, beyond what all prompts share, are run together.
 SHARED_CHARACTERS = 256
@@ -64,7 +64,10 @@ def request_digest(prompt: Prompt, salt: bytes) -> tuple[str, int]:
     options = (prompt.tools, prompt.chat_template_kwargs, prompt.sampling, prompt.adapter, prompt.extras)
     scored = () if prompt.continuations is None else (prompt.continuations,)  # stored hashes stay valid
     encoded = msgspec.msgpack.encode((parts, options, *scored), enc_hook=repr)
-    return blake3(salt).update(encoded).hexdigest(16), len(encoded)
+    digest = blake3(salt).update(encoded).hexdigest(16)
+    if prompt.graded_on:  # the first half stays that of the prompt alone, which is all that an export knows
+        digest = digest[:16] + blake3((digest + prompt.graded_on).encode()).hexdigest(8)
+    return digest, len(encoded)
 
 
 def sampling_option(stage: Stage, prompt: Prompt | RowError, key: str, default: Any = None) -> Any:
@@ -74,7 +77,8 @@ def sampling_option(stage: Stage, prompt: Prompt | RowError, key: str, default: 
 
 def is_deterministic(stage: Stage, prompt: Prompt) -> bool:
     temperature = sampling_option(stage, prompt, "temperature", 0 if stage.prompt.transcribes else None)
-    return not stage.kind.generates or temperature == 0
+    on_retry = stage.retry.sampling.get("temperature", 0) if stage.retry else 0
+    return not stage.kind.generates or temperature == on_retry == 0
 
 
 def held_bytes(requests: list[Request], carried: pa.Table) -> int:
@@ -83,7 +87,7 @@ def held_bytes(requests: list[Request], carried: pa.Table) -> int:
     media = {id(each): each for prompt in prompts for each in prompt.media}
     return (
         sum(request.num_bytes + ROW_OVERHEAD_BYTES for request in requests)
-        + sum(map(_content_bytes, media.values()))
+        + sum(each.num_bytes for each in media.values())
         + table_bytes(carried)
     )
 
@@ -93,10 +97,6 @@ def table_bytes(taken: pa.Table) -> int:
     return sum(
         each.get_total_buffer_size() for each in taken.columns if not pa.types.is_dictionary(each.type)
     )
-
-
-def _content_bytes(media: Media) -> int:
-    return len(media.content.data if isinstance(media.content, Tensor) else media.content or b"")
 
 
 class _Section(NamedTuple):
@@ -182,7 +182,7 @@ class Block:
         for media in prompt.media:
             if (key := replace(media, content=None)) not in self._media:
                 self._media[key] = media
-                self.num_bytes += _content_bytes(media)
+                self.num_bytes += media.num_bytes
         return replace(prompt, media=tuple(self._media[replace(each, content=None)] for each in prompt.media))
 
 

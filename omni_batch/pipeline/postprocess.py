@@ -1,15 +1,15 @@
 """The columns that follow from a finished row: its conversation written back, then the user's own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from omni_batch.arrow.python import to_arrow, to_python
-from omni_batch.columns.schema import function_fields, stage_fields
+from omni_batch.columns.schema import answer_fields, function_fields, graded_fields
 from omni_batch.columns.table import Widths
-from omni_batch.config import Job
+from omni_batch.config import Job, Stage
 from omni_batch.errors import RowError
 from omni_batch.functions import RowFunction
 from omni_batch.prompts.rewrite import with_answers
@@ -60,7 +60,9 @@ def _written_back(job: Job, columns: Arrays) -> tuple[pa.Array, dict[int, RowErr
     for place, is_answered in enumerate(_answered(job, columns).tolist()):
         given = answers[place] if in_sequence else [answers[place]]
         try:
-            cells[place] = with_answers(cells[place], given) if is_answered else None
+            cells[place] = (
+                with_answers(cells[place], given) if is_answered and answers[place] is not None else None
+            )
         except Exception as error:  # the cell may be of any shape
             cells[place], causes[place] = None, f"the cell is not a conversation: {error}"
     array, misfits = to_arrow(cells, columns[CONVERSATION].type)
@@ -70,26 +72,27 @@ def _written_back(job: Job, columns: Arrays) -> tuple[pa.Array, dict[int, RowErr
 
 
 def _answered(job: Job, columns: Arrays) -> np.ndarray:
-    return np.asarray(columns[_own(job, "num_prompt_tokens")].is_valid())
+    """A row that skipped the last stage counts too. It has no tokens there, and no error or mark either."""
+    is_sound = np.asarray(columns[_own(job, "error")].is_null())
+    is_filtered = np.asarray(columns.get(_own(job, "filtered"), False))
+    return np.asarray(columns[_own(job, "num_prompt_tokens")].is_valid()) | (is_sound & ~is_filtered)
 
 
-def _marked(job: Job, columns: Arrays, refused: Mapping[int, RowError]) -> Arrays:
-    """A row that is filtered out keeps its answer. One that failed loses it, as every failed row does."""
+def marked(
+    job: Job, stage: Stage, columns: Arrays, refused: Mapping[int, RowError], answer: Collection[str]
+) -> Arrays:
+    """A row that is filtered out keeps the columns of its `answer`. One that failed loses them."""
     if not refused:
         return columns
-    columns = dict(columns)
-    places = range(len(columns[_own(job, "error")]))
+    columns, prefix = dict(columns), job.prefix(stage)
+    places = range(len(columns[prefix + "error"]))
     errors = {place: error for place, error in refused.items() if not isinstance(error, Filtered)}
     if len(errors) < len(refused):
         is_filtered = pa.array([place in refused and place not in errors for place in places])
-        columns[_own(job, "filtered")] = pc.or_(columns[_own(job, "filtered")], is_filtered)
+        columns[prefix + "filtered"] = pc.or_(columns[prefix + "filtered"], is_filtered)
     if errors:
         kept = pa.array([None if place in errors else place for place in places], pa.int64())
-        emptied = {
-            field.name for field in [*stage_fields(job, job.stages[-1], Widths()), *function_fields(job)]
-        }
-        emptied |= {job.output.prefix + job.output.conversation} if job.output.conversation else set()
-        for name in emptied & columns.keys() - {_own(job, "filtered"), _own(job, "request_hash")}:
+        for name in columns.keys() & {*answer} - {prefix + "filtered", prefix + "request_hash"}:
             columns[name] = columns[name].take(kept)
         redact = redactor(job)
         texts: dict[str, dict[int, str]] = {
@@ -98,8 +101,15 @@ def _marked(job: Job, columns: Arrays, refused: Mapping[int, RowError]) -> Array
         }
         for name, by_place in texts.items():
             causes = pa.array(list(map(by_place.get, places)), pa.string())
-            columns[_own(job, name)] = pc.coalesce(causes, columns[_own(job, name)])
+            columns[prefix + name] = pc.coalesce(causes, columns[prefix + name])
     return columns
+
+
+def _marked(job: Job, columns: Arrays, refused: Mapping[int, RowError]) -> Arrays:
+    stage = job.stages[-1]
+    fields = [*answer_fields(job, stage, Widths()), *graded_fields(job, stage), *function_fields(job)]
+    conversation = [job.output.prefix + job.output.conversation] if job.output.conversation else []
+    return marked(job, stage, columns, refused, [*(field.name for field in fields), *conversation])
 
 
 def _own(job: Job, name: str) -> str:

@@ -6,38 +6,42 @@ import numpy as np
 import pyarrow as pa
 
 from omni_batch.backend.messages import Result
-from omni_batch.columns.arrays import result_columns
-from omni_batch.columns.schema import all_stage_fields, identity_fields, output_schema
+from omni_batch.columns.arrays import graded_columns, result_columns
+from omni_batch.columns.schema import identity_fields
 from omni_batch.columns.table import Answer, Widths
 from omni_batch.config import Job, Stage
+from omni_batch.pipeline.branches import BRANCH
 from omni_batch.pipeline.order import Request, sampling_option, table_bytes
-from omni_batch.pipeline.postprocess import Arrays, stored_message, with_derived
+from omni_batch.pipeline.postprocess import Arrays, stored_message
 from omni_batch.plan import Plan
-from omni_batch.records import Filtered
+from omni_batch.records import Filtered, Skipped
 from omni_batch.secrets import redactor
-from omni_batch.store.ledger import INDEX
 from omni_batch.store.tables import spans_within, take_rows
 
 # vLLM's own limit on `n`. A row that asks for more has failed, and gets one error row.
 MAX_SAMPLES = 16_384
 
 Finished = list[tuple[Request, Result]]
+# For each of some samples: its row's carried columns, its number within its request, and the stage's columns.
+Answered = tuple[pa.Table, np.ndarray, Arrays]
 
 
 def row_identities(job: Job, batch: list[Request]) -> Iterator[str]:
     names = [field.name for field in identity_fields(job)[:2]]
-    carried, files, rows = None, [], []
+    carried, identities = None, []
     for request in batch:
         if request.positions and request.carried is not carried:
             carried = request.carried
-            files, rows = (carried[name].to_pylist() for name in names)
-        yield f"{files[request.positions[0]]}:{rows[request.positions[0]]}" if request.positions else ""
+            columns = [*names, *{BRANCH} & set(carried.column_names)]
+            cells = zip(*(carried[name].to_pylist() for name in columns), strict=True)
+            identities = [":".join(map(str, each)) for each in cells]
+        yield identities[request.positions[0]] if request.positions else ""
 
 
 def results_tables(
     plan: Plan, number: int, widths: Widths, finished: Finished, max_bytes: int
-) -> Iterator[pa.Table]:
-    """The output rows, in tables of about `max_bytes` or of one input row. Each is made when asked for."""
+) -> Iterator[Answered]:
+    """The output rows, about `max_bytes` or one request's at a time. They are made when asked for."""
     by_batch: dict[int, Finished] = {}
     for request, result in finished:
         by_batch.setdefault(id(request.carried), []).append((request, result))
@@ -48,12 +52,13 @@ def results_tables(
 
 def _copied_out(
     plan: Plan, number: int, widths: Widths, finished: Finished, max_bytes: int
-) -> Iterator[pa.Table]:
+) -> Iterator[Answered]:
     """Each answer is converted once, and then copied for the rows that waited for it."""
     job, stage = plan.job, plan.job.stages[number]
     redact = redactor(job)
     answers = [_samples(stage, request, result, redact) for request, result in finished]
-    own = pa.table(result_columns(job, stage, widths, [sample for each in answers for sample in each]))
+    every = [sample for each in answers for sample in each]
+    own = pa.table(result_columns(job, stage, widths, every) | graded_columns(job, stage, every))
     requests = [request for request, _ in finished]
     tables = {id(request.carried): request.carried for request in requests}
     row_bytes = {key: table_bytes(table) / len(table) for key, table in tables.items()}
@@ -80,30 +85,13 @@ def _copied_out(
         )
         copies = take_rows(own, firsts[owners[rows]] + samples)
         columns = dict(zip(copies.column_names, copies.columns, strict=True))
-        yield output_table(plan, number, carried, samples, columns)
-
-
-def output_table(
-    plan: Plan, number: int, carried: pa.Table, samples: list[int] | np.ndarray, own: Arrays
-) -> pa.Table:
-    """What is committed: for each sample, its row's carried columns, its number and the stage's `own`."""
-    job = plan.job
-    sample = identity_fields(job)[2]
-    columns = {name: carried[name] for name in carried.column_names}
-    columns |= {sample.name: pa.array(samples, sample.type), **own}
-    if number < len(job.stages) - 1:
-        return pa.table({name: columns[name] for name in (INDEX, sample.name, *own)})
-    added = all_stage_fields(job)
-    schema = output_schema(
-        job, plan.source.schema, [field.with_type(columns[field.name].type) for field in added]
-    )
-    columns = with_derived(job, schema, columns)
-    schema = schema.append(pa.field(INDEX, pa.int64()))
-    return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
+        yield carried, samples, columns
 
 
 def _samples(stage: Stage, request: Request, result: Result, redact: Callable[[str], str]) -> list[Answer]:
     samples = result.samples
+    if isinstance(result.error, Skipped):
+        return [Answer()]
     if result.error:
         count = sampling_option(stage, request.prompt, "n")
         message = stored_message(result.error, redact)

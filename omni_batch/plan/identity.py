@@ -1,7 +1,6 @@
 """Which settings decide a job's results, and what changed between two runs."""
 
 import json
-import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
 
 # The first plans of format 1 do not record this.
 _NOT_IN_EVERY_PLAN = ".function.dependencies"
-# It only tells `stored_settings` how to read the hash beside it.
-_NOT_COMPARED = ".function.repeats_globals"
 _SHOWN_CHARS = 120
 _CHANGES_SHOWN = 12
 
@@ -36,7 +33,7 @@ FixedSettings = Mapping[str, list[str]]
 def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
     """What decides a request's answer besides its `Prompt`. `stage` is a plan's, with pinned models."""
     model = stage.model
-    identity = {
+    identity: dict[str, Any] = {
         "task": stage.task,
         "model": {
             "name": model_identity(model.name, model.revision),
@@ -51,6 +48,15 @@ def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
         ),
         "output": {"include": sorted(job.output.include)},
     }
+    # Later keys are left out where they are unset, so that earlier hashes stay valid.
+    if stage.prompt.timestamps:
+        identity["timestamps"] = True
+    if stage.retry:
+        until = stage.retry.until
+        identity["retry"] = stage.retry.model_dump(exclude={"until"}) | {
+            "until": until if isinstance(until, str) else describe(until, "retry.until"),
+            "function": describe(stage.function, "function"),
+        }
     try:
         return dict(to_jsonable_python(identity, fallback=_stable_name))
     except ValueError as error:
@@ -68,6 +74,12 @@ def settings(job: Job, source: "Source") -> FixedSettings:
     flat = dict(_flattened(values))
     for stage in job.stages:
         described = {**result_identity(job, stage), "prompt": _prompt(stage), "output": None}
+        described |= {
+            "split": stage.split and stage.split.model_dump(),
+            "when": stage.when,
+            "gather": stage.gather or None,
+            "function": describe(stage.function, "function"),
+        }
         flat |= _flattened(described, f"stages.{stage.name}." if stage.name else "")
     for file in source.files:
         key, fingerprint = (
@@ -82,26 +94,6 @@ def settings(job: Job, source: "Source") -> FixedSettings:
     return {key: [_digest(value), _shown(hide(_text(value)))] for key, value in flat.items()}
 
 
-def stored_settings(record: Mapping[str, Any], job: Job, current: FixedSettings) -> FixedSettings:
-    """A stored plan's settings. A function's hash that only release 0.1.0 could check is taken as current."""
-    stored = dict(record["settings"])
-    functions = {"output.function": (record["job"]["output"].get("function"), job.output.function)}
-    for was, stage in zip(record["job"]["stages"], job.stages, strict=False):
-        prefix = f"stages.{stage.name}." if stage.name else ""
-        functions[f"{prefix}prompt.function"] = (was["prompt"].get("function"), stage.prompt.function)
-    for key, (was, function) in functions.items():
-        source = f"{key}.source"
-        is_old = source in stored and f"{key}.dependencies" not in stored
-        is_incomparable = is_old and f"{key}.repeats_globals" in current and stored[source] != current[source]
-        if is_incomparable and function and was["call"] == function.name:
-            logging.getLogger(__name__).warning(
-                f"{key}: release 0.1.0 began this job, and its hash of {function.name} cannot be checked. "
-                "The function is taken to be unchanged."
-            )
-            stored[source] = current[source]
-    return stored
-
-
 def changes(before: FixedSettings, after: FixedSettings) -> list[str]:
     """A line for each difference."""
     unset = ["", "absent"]
@@ -109,9 +101,7 @@ def changes(before: FixedSettings, after: FixedSettings) -> list[str]:
     changed = {
         key: (old[1], new[1])
         for key, (old, new) in pairs.items()
-        if old[0] != new[0]
-        and not key.endswith(_NOT_COMPARED)
-        and (key in before or not key.endswith(_NOT_IN_EVERY_PLAN))
+        if old[0] != new[0] and (key in before or not key.endswith(_NOT_IN_EVERY_PLAN))
     }
     if any(key.startswith("source file ") for key in changed):
         changed.pop("order of the source files", None)

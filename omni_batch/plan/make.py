@@ -15,11 +15,11 @@ from omni_batch.errors import JobError
 from omni_batch.io.folder import Folder
 from omni_batch.plan.first_shard import turn_to_plan
 from omni_batch.plan.hashing import HASH_VERSION, Hashing, StoredStage, version_1_stages
-from omni_batch.plan.identity import FixedSettings, changes, result_identity, settings, stored_settings
+from omni_batch.plan.identity import FixedSettings, changes, result_identity, settings
 from omni_batch.plan.models import pin_models
 from omni_batch.plan.output import settle_output
 from omni_batch.plan.sizing import choose_part_rows
-from omni_batch.secrets import redact_urls, redact_values, redacted_job
+from omni_batch.secrets import bare_urls, redact_urls, redact_values, redacted_job
 from omni_batch.sources import Source, open_source
 from omni_batch.store.layout import EVERY_ROW, FORMAT_VERSION, PLAN
 from omni_batch.store.lease import Busy, Lease, lease
@@ -48,9 +48,8 @@ class Plan:
 
     def store(self, stage: int) -> Store:
         job, features = self.job, (self.source.schema.metadata or {}).get(b"huggingface")
-        prefixes = list(map(job.prefix, job.stages))
-        shape = Shape(
-            self.source.num_rows, self.part_rows, job.output.format, job.output.prefix, prefixes, features
+        shape = Shape.of(
+            self.source.num_rows, self.part_rows, vars(job.output), map(vars, job.stages), features
         )
         return Store(self.folder, shape, stage)
 
@@ -91,7 +90,7 @@ def _make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
         # A first run.overwrite asks the hub again. Repeated, it must find its own job, whatever is there now.
         known = {} if overwrites_alone(job) and not is_overwriting(folder) else resumable
         source, pinned, commits, current = resolved(known)
-        differences = changes(stored_settings(resumable, pinned, current), current) if resumable else []
+        differences = changes(resumable["settings"], current) if resumable else []
         if resumable and not differences:
             return _resumed(resumable, pinned, source, folder)
         if known and job.run.overwrite:
@@ -179,6 +178,8 @@ def _record(job: Job, source: Source, commits: dict[str, str], current: FixedSet
         "rows": source.num_rows,
         "job": redacted_job(job),
         "commits": commits,
+        "salts": [Hashing.of(result_identity(job, stage)).salt.hex() for stage in job.stages],
+        "media_root": source.media_root and bare_urls(source.media_root),
         "source": redact_values(source.snapshot(), redact_urls),
         **decisive,
     }

@@ -1,11 +1,12 @@
 """How many rows go into a part, from an estimate of a row's output."""
 
+from math import prod
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from omni_batch.columns.table import TOKEN_BYTES, Tokens, Widths, column_bytes
-from omni_batch.config import Job
+from omni_batch.config import Job, Stage
 from omni_batch.config.engine import whole_number
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ _SHORTEST_PROMPT, _LONGEST_PROMPT = 256, 8192
 _TEXT_EXPANSION = 3  # of compressed text; media are compressed already
 _MAX_TEXT_BYTES = 64 << 10
 _SAMPLE_ROWS = 16
+_USUAL_PIECES = 32
 
 
 def choose_part_rows(job: Job, source: "Source") -> int:
@@ -40,7 +42,15 @@ def output_bytes_per_row(job: Job, source: "Source") -> int:
     for stage in job.stages:
         output = whole_number(stage.sampling.get("max_tokens"), USUAL_TOKENS)
         size += sum(column_bytes(job, stage, _WIDTHS, Tokens(prompt, output, 1, _SHORTEST_PROMPT)).values())
-    return size * whole_number(job.stages[-1].sampling.get("n"), 1)
+    return size * prod(_outputs(stage, text) for stage in job.stages)
+
+
+def _outputs(stage: Stage, text_tokens: int) -> int:
+    """How many rows the stage makes of one."""
+    pieces = _USUAL_PIECES if stage.split else 1
+    if stage.split and stage.split.by == "tokens":
+        pieces = int(text_tokens // stage.split.step) + 1
+    return pieces * whole_number(stage.sampling.get("n"), 1)
 
 
 def _kept_bytes(job: Job, source: "Source", stored: int) -> int:

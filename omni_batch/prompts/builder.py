@@ -20,7 +20,7 @@ from omni_batch.prompts.placement import Items, place_media
 from omni_batch.prompts.requests import ARRAY_KEYS, Fields, read_request, read_token_ids
 from omni_batch.prompts.templates import Template, read_template, refuse_single_braces, require_column
 from omni_batch.prompts.values import Column, Row, expect, parse_json, without_nulls
-from omni_batch.records import Media, Modality, Prompt, Tensor
+from omni_batch.records import Media, Modality, Prompt
 from omni_batch.tasks import TASKS, Task
 
 _MEDIA_KEYS: dict[str, Modality] = {
@@ -192,8 +192,7 @@ class PromptBuilder:
         )
 
     def _check_media(self, media: Media) -> None:
-        content = media.content.data if isinstance(media.content, Tensor) else media.content
-        self._check_size(f"the {media.modality}", len(content or b""), "max_media_bytes")
+        self._check_size(f"the {media.modality}", media.num_bytes, "max_media_bytes")
         self._uuids.check(media)
 
     def _check_size(self, what: str, size: int, key: str) -> None:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from jinja2 import meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from omni_batch.arrow.types import nested_types
 from omni_batch.errors import JobError, RowError, suggest
 from omni_batch.prompts.values import Column, Row
 
@@ -128,14 +129,51 @@ class Template:
         self.columns = [Column(schema, name) for name in sorted(names)]
 
     def __call__(self, row: Row) -> str:
-        values = {column.name: _with_nulls_marked(column(row), column.name) for column in self.columns}
-        values = {**values, _ROW: values} if self._has_row else values
+        values = self._values(row)
         try:
             if self._has_loop:
                 return _joined(self._template.generate(values), self._max_chars)
             return self._template.render(values)
         except Exception as error:  # a template's expressions can raise anything
             raise RowError("template", f"{self.key}: {str(error) or type(error).__name__}") from None
+
+    def _values(self, row: Row) -> dict[str, Any]:
+        values = {column.name: _with_nulls_marked(column(row), column.name) for column in self.columns}
+        return {**values, _ROW: values} if self._has_row else values
+
+
+class Expression:
+    """What may stand between `{{` and `}}`. As in SQL, working with a null gives a null, which is false."""
+
+    def __init__(self, source: str, key: str, schema: pa.Schema) -> None:
+        try:
+            self._evaluate = _Sandbox(schema.names).compile_expression(source, undefined_to_none=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise JobError(
+                f"{key}: {error.message}. Write an expression such as `score > 3`, with no braces."
+            ) from None
+        self._template = Template(f"{{{{ {source} }}}}", key, schema, 0)
+        self.key, self.columns = key, self._template.columns
+
+    def __call__(self, row: Row) -> Any:
+        values = self._template._values(row)
+        try:
+            value = self._evaluate(values)
+            return value._fail_with_undefined_error() if isinstance(value, _Null) else value
+        except jinja2.UndefinedError as error:
+            # Arrow pads a struct with nulls, which reading leaves out, so a missing field is a null too.
+            if "holds a null" in str(error) or self._is_padding(row, str(error)):
+                return None
+            raise RowError("template", f"{self.key}: {error}") from None
+        except Exception as error:  # an expression can raise anything
+            raise RowError("template", f"{self.key}: {str(error) or type(error).__name__}") from None
+
+    def _is_padding(self, row: Row, message: str) -> bool:
+        kinds = [kind for column in self.columns for kind in nested_types(row[0][column.name].type)]
+        names = [name for kind in kinds if pa.types.is_struct(kind) for name in kind.names]
+        return any(isinstance(kind, pa.JsonType) for kind in kinds) or any(
+            repr(name) in message for name in names
+        )
 
 
 def refuse_single_braces(templates: Sequence[Template], columns: Collection[str]) -> None:

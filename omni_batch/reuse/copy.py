@@ -1,9 +1,10 @@
 """Before a stage's loop: commit the rows whose answers `run.reuse` holds."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,21 +12,23 @@ import numpy as np
 import pyarrow as pa
 
 from omni_batch.arrow.types import table_without_views
-from omni_batch.columns.schema import stage_fields
+from omni_batch.columns.schema import answer_fields
 from omni_batch.columns.table import Widths
+from omni_batch.config.engine import whole_number
 from omni_batch.errors import RowError
 from omni_batch.io.budget import Budget
 from omni_batch.io.folder import Folder
 from omni_batch.media.reservation import BoundedFetcher
-from omni_batch.pipeline.feed import DEPTH, source_fetcher
-from omni_batch.pipeline.order import MAX_CARRIED_BYTES, is_deterministic
-from omni_batch.pipeline.read import lookahead_rows, read_inputs
-from omni_batch.pipeline.results import output_table
+from omni_batch.pipeline.branches import BRANCHES, MAX_BRANCHES, branch_numbers, last_branches
+from omni_batch.pipeline.feed import DEPTH
+from omni_batch.pipeline.order import MAX_CARRIED_BYTES, is_deterministic, sampling_option
+from omni_batch.pipeline.read import lookahead_rows, read_inputs, source_fetcher
+from omni_batch.pipeline.row_writer import RowWriter
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Prompt
-from omni_batch.reuse.index import NO_KEY, Index, as_hashes, as_keys
-from omni_batch.reuse.sample_assignment import NO_COPY, Claims
-from omni_batch.store.ledger import INDEX
+from omni_batch.reuse.index import ENTRY, NO_KEY, Index, as_hashes, as_keys
+from omni_batch.reuse.sample_assignment import NO_COPY, Claims, as_requests
+from omni_batch.store.tables import indices
 
 _PARTS_IN_A_RUN = 64
 _NOT_COPIED = ("filtered", "request_hash")
@@ -39,35 +42,58 @@ class _Hashed(NamedTuple):
     own_keys: np.ndarray
     keys: np.ndarray  # in the index, where an earlier release may have hashed a request differently
     is_sampled: np.ndarray
+    draws: np.ndarray
 
 
 class Copier:
-    def __init__(self, plan: Plan, number: int, budget: Budget) -> None:
-        self._plan, self._number, self._hashing = plan, number, plan.hashing(number)
+    def __init__(self, plan: Plan, number: int, budget: Budget, rows: RowWriter) -> None:
+        self._plan, self._number, self._hashing, self._rows = plan, number, plan.hashing(number), rows
         if plan.folder not in _indexes or _indexes[plan.folder].stage != number:
             _indexes.pop(plan.folder, None)  # its memory is needed
             _indexes[plan.folder] = Index(plan.job, number)
         self.index = _indexes[plan.folder]
-        self._claims = Claims(plan, number, self.index, self._sampled_keys)
+        self._claims = Claims(plan, number, self.index, self._sampled)
         self._fetcher = BoundedFetcher(source_fetcher(plan).fetch, budget.fetched)
         self._known_otherwise: set[str] = set()  # requests to compute that the index has under another key
+        # The ids and entries of the known branches of rows that have others to compute.
+        self._later = np.zeros(0, np.int64), np.zeros(0, ENTRY)
 
-    def copy(self, pending: Iterable[np.ndarray], write: Callable[[pa.Table], None]) -> Iterator[int]:
-        """Yields how many rows it has just written, often enough to show progress."""
+    def copy(self, pending: Iterable[np.ndarray]) -> Iterator[int]:
+        """Commit the rows that are known whole. Yields how many, often enough to show progress."""
         tables: list[pa.Table] = []
         entries: list[np.ndarray] = []
+        later = [self._later]
         rows = size = 0
         most_bytes = min(self._plan.job.run.lookahead_mb << 20, MAX_CARRIED_BYTES)
         for carried, found in self._found(pending) if len(self.index) else ():
+            if BRANCHES in carried.column_names:
+                _, row_of, known = np.unique(indices(carried), return_inverse=True, return_counts=True)
+                is_whole = known[row_of] == carried[BRANCHES].to_numpy()
+                later.append((_ids(carried)[~is_whole], found[~is_whole]))
+                carried, found = carried.filter(is_whole), found[is_whole]
             tables.append(carried)
             entries.append(found)
             rows, size = rows + len(found), size + carried.nbytes
             if rows >= lookahead_rows(self._plan) or size >= most_bytes:
-                yield from self._write(tables, entries, write)
+                yield from self._write(tables, entries)
                 tables, entries, rows, size = [], [], 0, 0
             yield 0
         if rows:
-            yield from self._write(tables, entries, write)
+            yield from self._write(tables, entries)
+        self._later = np.concatenate([ids for ids, _ in later]), np.concatenate([each for _, each in later])
+
+    def copy_branches(
+        self, carried: pa.Table, prompts: list[Prompt | RowError]
+    ) -> tuple[pa.Table, list[Prompt | RowError], int]:
+        """As the loop reads a row, copy its known branches. Returns the others, and a count for progress."""
+        ids, entries = self._later
+        if not len(ids):
+            return carried, prompts, 0
+        places = np.searchsorted(ids, _ids(carried)).clip(max=len(ids) - 1)
+        is_known = ids[places] == _ids(carried)
+        known = table_without_views(carried).filter(is_known)
+        copied = sum(self._write([known], [entries[places[is_known]]]))
+        return carried.filter(~is_known), list(compress(prompts, ~is_known)), copied
 
     def seed_suffixes(self, digests: list[str]) -> list[str]:
         """A further row with a known request must not draw the very answer that another row was given."""
@@ -81,25 +107,24 @@ class Copier:
             # The committed rows in between are hashed too, because they have claims.
             first, stop = int(run[0][0]), int(run[-1][-1]) + 1
             is_pending = np.zeros(stop - first, bool)
-            for indices in run:
-                is_pending[indices - first] = True
-            for carried, own_keys, keys, is_sampled in self._hashed(range(first, stop)):
-                start = carried[INDEX][0].as_py()
-                copies = self._claims.copies(range(start, start + len(keys)), keys, is_sampled)
+            for each in run:
+                is_pending[each - first] = True
+            for carried, own_keys, keys, is_sampled, draws in self._hashed(range(first, stop)):
+                copies = self._claims.copies(as_requests(_ids(carried), keys), is_sampled)
                 self._known_otherwise.update(as_hashes(own_keys[(copies == NO_COPY) & (keys != own_keys)]))
-                wanted = (copies != NO_COPY) & is_pending[start - first :][: len(keys)]
-                if wanted.any():
-                    entries = self.index.entries(keys[wanted], copies[wanted])
-                    entries["key"] = own_keys[wanted]
-                    yield table_without_views(carried).filter(wanted), entries
+                wanted = np.flatnonzero((copies != NO_COPY) & is_pending[indices(carried) - first])
+                entries = self.index.entries(keys[wanted], copies[wanted])
+                entries["key"] = own_keys[wanted]
+                # Among branches, the index knows where a request's samples end only by the job's own `n`.
+                is_whole = entries["samples"] == draws[wanted]
+                if is_whole.any():
+                    yield table_without_views(carried).take(wanted[is_whole]), entries[is_whole]
 
-    def _write(
-        self, tables: list[pa.Table], entries: list[np.ndarray], write: Callable[[pa.Table], None]
-    ) -> Iterator[int]:
+    def _write(self, tables: list[pa.Table], entries: list[np.ndarray]) -> Iterator[int]:
         """Each earlier part is read once for all these rows, however they were reordered."""
         job, stage = self._plan.job, self._plan.job.stages[self._number]
         prefix = job.prefix(stage)
-        names = [field.name.removeprefix(prefix) for field in stage_fields(job, stage, Widths())]
+        names = [field.name.removeprefix(prefix) for field in answer_fields(job, stage, Widths())]
         carried, found = pa.concat_tables(tables).combine_chunks(), np.concatenate(entries)
         for number in np.unique(found["part"]).tolist():
             part = self.index.read(number, [name for name in names if name not in _NOT_COPIED])
@@ -112,15 +137,12 @@ class Copier:
                 hashes = pa.array(as_hashes(np.repeat(found["key"][some], counts)))
                 fresh = {"filtered": pa.repeat(False, len(samples)), "request_hash": hashes}
                 own = {prefix + name: fresh[name] if name in fresh else answers[name] for name in names}
-                write(
-                    output_table(
-                        self._plan, self._number, carried.take(np.repeat(some, counts)), samples, own
-                    )
-                )
-                yield len(some)
+                self._rows.add(carried.take(np.repeat(some, counts)), samples, own, is_copy=True)
+                yield len(last_branches(carried, some.tolist()))
 
-    def _sampled_keys(self, rows: range) -> Iterator[np.ndarray]:
-        return (np.where(is_sampled, keys, NO_KEY) for *_, keys, is_sampled in self._hashed(rows))
+    def _sampled(self, rows: range) -> Iterator[np.ndarray]:
+        for carried, _, keys, is_sampled, _ in self._hashed(rows):
+            yield as_requests(_ids(carried), np.where(is_sampled, keys, NO_KEY))
 
     def _hashed(self, rows: range) -> Iterator[_Hashed]:
         stage, size = self._plan.job.stages[self._number], self._plan.part_rows
@@ -129,7 +151,10 @@ class Copier:
             fetched = self._fetched(prompts)
             prompts = [_with_media(prompt, fetched) for prompt in prompts]
             sampled = [isinstance(each, Prompt) and not is_deterministic(stage, each) for each in prompts]
-            yield _Hashed(carried, *self.index.keys(prompts, self._hashing), np.array(sampled, bool))
+            draws = [whole_number(sampling_option(stage, each, "n"), 1) for each in prompts]
+            yield _Hashed(
+                carried, *self.index.keys(prompts, self._hashing), np.array(sampled, bool), np.array(draws)
+            )
 
     def _fetched(self, prompts: list[Prompt | RowError]) -> dict[Media, Media]:
         """Each item that can be read from its path or URL, with the digest of its content and no content."""
@@ -155,6 +180,10 @@ class Copier:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _ids(carried: pa.Table) -> np.ndarray:
+    return np.asarray(indices(carried) * MAX_BRANCHES + branch_numbers(carried))
+
+
 def _with_media(prompt: Prompt | RowError, fetched: dict[Media, Media]) -> Prompt | RowError:
     if isinstance(prompt, RowError) or not prompt.media:
         return prompt
@@ -169,10 +198,10 @@ def _with_media(prompt: Prompt | RowError, fetched: dict[Media, Media]) -> Promp
 def _runs(pending: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
     """Parts with no gap between them are joined, since some sources are slow to open in the middle."""
     run: list[np.ndarray] = []
-    for indices in pending:
-        if run and (indices[0] != run[-1][-1] + 1 or len(run) == _PARTS_IN_A_RUN):
+    for index in pending:
+        if run and (index[0] != run[-1][-1] + 1 or len(run) == _PARTS_IN_A_RUN):
             yield run
             run = []
-        run.append(indices)
+        run.append(index)
     if run:
         yield run

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from blake3 import blake3
 from fsspec.utils import get_protocol
 
@@ -20,11 +21,11 @@ from omni_batch.records import Prompt
 from omni_batch.secrets import redacted_job
 from omni_batch.store.layout import CLAIMS, DATA, EVERY_ROW, FORMAT_VERSION, PLAN, STAGES
 from omni_batch.store.parts import Part, Parts
-from omni_batch.store.tables import ColumnNames, failed_rows, indices
+from omni_batch.store.tables import ColumnNames, indices, run_positions
 
 KEY = np.dtype("S16")
 NO_KEY = b""  # of a row that has no request
-# One input row's answer: `samples` consecutive rows of a part.
+# One request's answer: `samples` consecutive rows of a part.
 ENTRY = np.dtype([("key", KEY), ("origin", "i4"), ("part", "i4"), ("offset", "i4"), ("samples", "i4")])
 
 
@@ -83,7 +84,7 @@ class Index:
         return np.asarray(self._entries[self._starts[self.slots(keys)] + copies])
 
     def read(self, number: int, names: Sequence[str]) -> pa.Table:
-        """ColumnNames of a part, named here without the prefixes that they have there."""
+        """Columns of a part, named here without the prefixes that they have there."""
         origin, part = self._parts[number]
         *_, parts, columns = self._origins[origin]
         stored = [columns.prefix + name for name in names]
@@ -105,8 +106,15 @@ class Index:
             hashes = table[name]
         except (pa.ArrowException, KeyError, FileNotFoundError, RunError) as error:
             raise JobError(f"run.reuse: cannot read {part.name}: {error}") from None
-        rows, offsets, samples = np.unique(indices(table), return_index=True, return_counts=True)
-        is_good = hashes.is_valid().to_numpy()[offsets] & ~np.isin(rows, failed_rows(table, columns.error))
+        # A request's samples are together. Neighbouring branches may have made the very same request.
+        runs = run_positions(
+            indices(table), pc.dictionary_encode(hashes.fill_null("")).combine_chunks().indices.to_numpy()
+        )
+        branching = columns.branching
+        offsets = np.flatnonzero((runs % branching.draws if branching.has_branches else runs) == 0)
+        samples = np.diff(offsets, append=len(table))
+        has_failed = np.logical_or.reduceat(table[columns.error].is_valid().to_numpy(), offsets)
+        is_good = hashes.is_valid().to_numpy()[offsets] & ~has_failed
         entries = np.zeros(is_good.sum(), ENTRY)
         entries["key"] = as_keys(hashes.take(offsets[is_good]).to_pylist())
         entries["origin"], entries["part"] = origin, number
@@ -183,10 +191,10 @@ def _origins(job: Job, number: int, opened: list[tuple[Folder, StoredPlan]]) -> 
     for place, (folder, record) in enumerate(opened):
         output, stages = record["job"]["output"], record["job"]["stages"]
         for position, stage in enumerate(stages):
-            state, name = f"{STAGES}/{position}", f"{stage['name']}_" if stage["name"] else ""
+            state = f"{STAGES}/{position}"
             is_last = position == len(stages) - 1
             directory, format = (DATA, output["format"]) if is_last else (f"{state}/parts", "arrow")
-            columns = ColumnNames(output["prefix"] + name, output["prefix"] + "sample")
+            columns = ColumnNames.of(output["prefix"], stages)[position]
             parts = Parts(folder, directory, f"{state}/tallies", format, columns)
             hashing = Hashing.of(identities[number], stage if version_1_stages(record) else None)
             yield Origin(place, _successor(stage, position, rivals) == number, hashing, parts, columns)

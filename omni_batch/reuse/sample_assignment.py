@@ -11,31 +11,36 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from omni_batch.pipeline.branches import MAX_BRANCHES
 from omni_batch.plan import Plan
 from omni_batch.reuse.index import KEY, NO_KEY, Index
-from omni_batch.store.layout import CLAIMS, overlap
+from omni_batch.store.layout import CLAIMS
 
 NO_COPY = -1
+# The id is the row's index times MAX_BRANCHES, plus the branch's number.
+REQUEST = np.dtype([("id", "<i8"), ("key", KEY)])
 
 log = logging.getLogger(__name__)
 
 
 class Claims:
-    """`sampled_keys` yields a key for each of some rows: NO_KEY unless its request is sampled."""
+    """`sampled` yields the REQUESTs of some rows, each with NO_KEY unless it is sampled."""
 
     def __init__(
-        self, plan: Plan, stage: int, index: Index, sampled_keys: Callable[[range], Iterator[np.ndarray]]
+        self, plan: Plan, stage: int, index: Index, sampled: Callable[[range], Iterator[np.ndarray]]
     ) -> None:
-        self._plan, self._stage, self._index, self._sampled_keys = plan, stage, index, sampled_keys
+        self._plan, self._stage, self._index, self._sampled = plan, stage, index, sampled
+        self._has_branches = plan.job.branching(stage).has_branches
         self._taken = np.zeros(len(index), np.int64)
-        # The file last counted: its rows, their keys, and the copies that they get.
-        self._rows, self._keys, self._copies = range(0), np.zeros(0, KEY), np.zeros(0, np.int64)
+        # The file last counted: its rows, their requests, and the copies that those get.
+        self._rows, self._requests, self._copies = range(0), np.zeros(0, REQUEST), np.zeros(0, np.int64)
         self._is_blind = False
         self._has_claimed = False
 
-    def copies(self, rows: range, keys: np.ndarray, is_sampled: np.ndarray) -> np.ndarray:
-        """A copy's number or NO_COPY for each of `rows`, which must come after those of earlier calls."""
-        is_held = self._index.copies_of(keys) > 0
+    def copies(self, requests: np.ndarray, is_sampled: np.ndarray) -> np.ndarray:
+        """A copy's number or NO_COPY for each request of some rows, which follow those of earlier calls."""
+        rows = _rows_of(requests)
+        is_held = self._index.copies_of(requests["key"]) > 0
         copies = np.where(is_held & ~is_sampled, 0, NO_COPY)
         is_wanted = (is_held & is_sampled).any()
         if is_wanted and not self._has_claimed:
@@ -43,15 +48,14 @@ class Claims:
         # Rows that follow on from the record are added to it now, to spare hashing them again.
         if not is_wanted and not (is_sampled.any() and rows.start <= self._rows.stop):
             return copies
-        keys = np.where(is_sampled, keys, NO_KEY)
+        requests = as_requests(requests["id"], np.where(is_sampled, requests["key"], NO_KEY))
         while not self._is_blind:
-            if both := overlap(self._rows, rows):
-                here, there = (np.arange(both.start, both.stop) - each.start for each in (rows, self._rows))
-                agree = is_sampled[here] & (keys[here] == self._keys[there])
-                copies[here[agree]] = self._copies[there[agree]]
+            _, here, there = np.intersect1d(requests["id"], self._requests["id"], True, return_indices=True)
+            agree = is_sampled[here] & (requests["key"][here] == self._requests["key"][there])
+            copies[here[agree]] = self._copies[there[agree]]
             if self._rows.stop >= rows.stop:
                 break
-            self._count_next(rows, keys)
+            self._count_next(rows, requests)
         return copies
 
     def _claim_index(self) -> None:
@@ -62,28 +66,37 @@ class Claims:
             self._is_blind = True
             log.warning("run.reuse: the folders changed in mid-job, so sampled rows are computed afresh.")
 
-    def _count_next(self, rows: range, keys: np.ndarray) -> None:
+    def _count_next(self, rows: range, requests: np.ndarray) -> None:
         start, folder = self._rows.stop, self._plan.folder
         name = f"{CLAIMS}/{self._stage}/{start:012}"
         try:
             recorded = folder.read(name)
         except FileNotFoundError:
-            recorded = (
-                keys[start - rows.start :].tobytes() if start in rows else self._hashed(start, rows.start)
+            found = (
+                [requests[requests["id"] >= start * MAX_BRANCHES]]
+                if start in rows
+                else self._hashed(start, rows.start)
             )
+            # With one request a row, the ids go without saying.
+            recorded = b"".join((each if self._has_branches else each["key"]).tobytes() for each in found)
             if recorded and not folder.create(name, recorded):
                 recorded = folder.read(name)
         self._is_blind = not recorded
-        self._keys = np.frombuffer(recorded, KEY)
-        self._rows, self._copies = range(start, start + len(self._keys)), self._take(self._keys)
+        if self._has_branches:
+            self._requests = np.frombuffer(recorded, REQUEST)
+        else:
+            keys = np.frombuffer(recorded, KEY)
+            self._requests = as_requests((start + np.arange(len(keys))) * MAX_BRANCHES, keys)
+        self._rows = _rows_of(self._requests) if recorded else range(start, start)
+        self._copies = self._take(self._requests["key"])
 
-    def _hashed(self, start: int, stop: int) -> bytes:
-        """The keys of some rows from `start`. None while another shard is still making their prompts."""
+    def _hashed(self, start: int, stop: int) -> list[np.ndarray]:
+        """The requests of some rows from `start`. None while another shard is still making their prompts."""
         size = self._plan.part_rows
         rows = range(start, min(stop, (start // size + 1) * size))
         if not all(self._plan.ledger(number).is_complete(rows) for number in range(self._stage)):
-            return b""
-        return b"".join(keys.tobytes() for keys in self._sampled_keys(rows))
+            return []
+        return list(self._sampled(rows))
 
     def _take(self, keys: np.ndarray) -> np.ndarray:
         slots = self._index.slots(keys)
@@ -95,6 +108,16 @@ class Claims:
         copies = np.full(len(keys), NO_COPY)
         copies[order] = np.where(ranks < self._index.copies[slots], ranks, NO_COPY)
         return copies
+
+
+def as_requests(ids: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    requests = np.zeros(len(ids), REQUEST)
+    requests["id"], requests["key"] = ids, keys
+    return requests
+
+
+def _rows_of(requests: np.ndarray) -> range:
+    return range(requests["id"][0] // MAX_BRANCHES, requests["id"][-1] // MAX_BRANCHES + 1)
 
 
 def claimed_index(plan: Plan, stage: int) -> str | None:

@@ -1,11 +1,13 @@
 """What can be found wrong with a job from its source's columns alone."""
 
-from omni_batch.columns.schema import all_stage_fields, output_schema
+from omni_batch.columns.schema import all_stage_fields, output_schema, stage_view
 from omni_batch.columns.table import OPTIONAL
 from omni_batch.config import Job
 from omni_batch.errors import JobError, suggest
+from omni_batch.pipeline.grading import Grader
 from omni_batch.pipeline.postprocess import output_function
 from omni_batch.pipeline.read import prompt_builder
+from omni_batch.prompts.templates import Expression
 from omni_batch.reuse import check_reuse
 from omni_batch.sources import Source
 
@@ -23,4 +25,8 @@ def check_columns(job: Job, source: Source) -> None:
     # An empty JSON file or list has no columns to check the prompts against.
     for number in range(len(job.stages) if source.num_rows or source.schema.names else 0):
         prompt_builder(job, number, source.schema)
+        if job.stages[number].function or job.stages[number].retry:
+            Grader(job, number, source.schema)
+        if when := job.stages[number].when:
+            Expression(when, "when", stage_view(job, number, source.schema, is_split=False))
     output_function(job, output_schema(job, source.schema, added))

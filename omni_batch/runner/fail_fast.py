@@ -4,6 +4,7 @@ from collections import Counter
 
 from omni_batch.config import RunConfig
 from omni_batch.errors import RunError
+from omni_batch.pipeline.branches import last_branches
 from omni_batch.pipeline.results import Finished
 from omni_batch.records import Filtered
 from omni_batch.store.ledger import INDEX
@@ -28,7 +29,10 @@ class FailFast:
     def note(self, finished: Finished) -> None:
         for request, result in finished if self._rows else ():
             if (error := result.error) and not isinstance(error, Filtered):
-                indices = [request.carried[INDEX][position].as_py() for position in request.positions]
+                indices = [
+                    request.carried[INDEX][position].as_py()
+                    for position in last_branches(request.carried, request.positions)
+                ]
                 self._causes[f"{error.stage}: {error}"] += sum(index in self._rows for index in indices)
         if self._rows and self._causes.total() >= len(self._rows):
             ((cause, count),) = self._causes.most_common(1)

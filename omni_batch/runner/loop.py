@@ -8,6 +8,7 @@ from omni_batch.backend.messages import Result
 from omni_batch.backend.protocol import Backend, BackendLost
 from omni_batch.columns.table import Widths
 from omni_batch.errors import RunError
+from omni_batch.pipeline.branches import last_branches
 from omni_batch.pipeline.feed import Feed
 from omni_batch.pipeline.groups import Groups
 from omni_batch.pipeline.order import Request, rebatched
@@ -109,7 +110,8 @@ class Loop:
         self._feed.admission.note_results(finished)
         self._finished += finished
         for request, result in finished:
-            self._meter.count(result, len(request.positions))
+            rows = len(last_branches(request.carried, request.positions))
+            self._meter.count(result, rows, len(request.positions))
 
     def _recover(self, lost: BackendLost) -> None:
         self._backend.close()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from omni_batch.pipeline.feed import Reading
 from omni_batch.pipeline.gather import claimed_tables, surveyed_tables
 from omni_batch.pipeline.read import Inputs, StageReader
 from omni_batch.pipeline.results import Finished, results_tables
+from omni_batch.pipeline.row_writer import RowWriter
 from omni_batch.pipeline.survey import Claim, Survey
 from omni_batch.plan import Plan
 from omni_batch.reuse.copy import Copier
@@ -44,6 +46,7 @@ HeldUnits = Iterator[AbstractContextManager[Unit]]
 class _Open:
     cleanup: ExitStack
     writer: Writer
+    rows: RowWriter
     copier: Copier | None
     uncommitted: int = 1  # the rows that were read, and one more until the next unit is open
 
@@ -106,9 +109,11 @@ class OpenUnits:
         keys = {identity: table[_UNIT][0].as_py() for identity, table in tables.items()}
         for key in set(keys.values()):
             own = [each for each in finished if keys[id(each[0].carried)] == key]
-            writer = self._open[key].writer
-            for table in results_tables(self._plan, self._number, widths, own, writer.table_bytes):
-                writer.add(table)
+            rows = self._open[key].rows
+            for carried, draws, columns in results_tables(
+                self._plan, self._number, widths, own, rows.table_bytes
+            ):
+                rows.add(carried.drop_columns(_UNIT), draws, columns)
             self._release(key, sum(len(request.positions) for request, _ in own))
 
     def _begin(self, key: int, unit: Unit, cleanup: ExitStack) -> Reading | None:
@@ -121,8 +126,9 @@ class OpenUnits:
         if not self.first_rows:
             committed = ledger.progress(rows)
             self._meter.begin(reader.stage.name, len(rows), committed, run.retry_errors, bool(run.reuse))
-        copier = Copier(plan, self._number, self._budget) if run.reuse else None
-        for copied in copier.copy(writer.pending(rows), writer.add) if copier else ():
+        row_writer = RowWriter(plan, self._number, writer)
+        copier = Copier(plan, self._number, self._budget, row_writer) if run.reuse else None
+        for copied in copier.copy(writer.pending(rows)) if copier else ():
             self._meter.count_reused(copied)
         if next(writer.pending(rows), None) is None:
             return None
@@ -135,18 +141,21 @@ class OpenUnits:
         with self._lock:
             if self._closed:
                 raise CancelledError
-            self._open[key] = _Open(cleanup.pop_all(), writer, copier)
+            self._open[key] = _Open(cleanup.pop_all(), writer, row_writer, copier)
         self.first_rows = self.first_rows or rows
-        return Reading(self._inputs(key, tables), survey)
+        return Reading(self._inputs(key, tables, copier), survey)
 
-    def _inputs(self, key: int, tables: Iterator[pa.Table]) -> Iterator[Inputs]:
-        def inputs(table: pa.Table) -> Inputs:
-            carried, prompts = self._reader.inputs(table)
+    def _inputs(self, key: int, tables: Iterator[pa.Table], copier: Copier | None) -> Iterator[Inputs]:
+        def counted(inputs: Inputs) -> Inputs:
+            carried, prompts = inputs
+            if copier:
+                carried, prompts, copied = copier.copy_branches(carried, prompts)
+                self._meter.count_reused(copied, show=False)
             self._release(key, -len(prompts))
             carried = carried.append_column(_UNIT, [np.full(len(prompts), key, np.int32)])
             return carried, list(map(self._hashing.prepared, prompts))
 
-        return map(inputs, tables)
+        return map(counted, chain.from_iterable(map(self._reader.inputs, tables)))
 
     def _release(self, key: int, rows: int) -> None:
         with self._lock:

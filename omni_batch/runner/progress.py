@@ -52,7 +52,8 @@ class Meter:
     def remaining(self) -> int:
         return self._total - self._done
 
-    def count(self, result: Result, rows: int) -> None:
+    def count(self, result: Result, rows: int, copies: int) -> None:
+        """`copies` rows or branches got this result. A row with branches is counted with its last."""
         self._counts["rows"] += rows
         if isinstance(result.error, Filtered):
             self._filtered += rows
@@ -63,16 +64,17 @@ class Meter:
             return
         self.successes += rows
         self._counts["rows_computed"] += 1
-        self._counts["rows_deduplicated"] += rows - 1
+        self._counts["rows_deduplicated"] += copies - 1
         for sample in result.samples:
             self._counts["tokens"] += (sample.num_prompt_tokens or 0) + (sample.num_output_tokens or 0)
 
-    def count_reused(self, rows: int) -> None:
+    def count_reused(self, rows: int, show: bool = True) -> None:
         """Copied rows are done, and have no part in the engine's rates."""
         self.successes += rows
         self._counts["rows_reused"] += rows
         self._at_start = (self._done, *self._at_start[1:])
-        self._show("reuse")
+        if show:
+            self._show("reuse")
 
     def note_write(self, seconds: float) -> None:
         self._write_delay_s = seconds

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from omni_batch.columns.schema import output_schema, stage_fields
+from omni_batch.columns.schema import all_stage_fields, output_schema
 from omni_batch.errors import RunError
 from omni_batch.plan import Plan
 from omni_batch.runner.log import Log
@@ -47,7 +47,7 @@ def _write_empty(plan: Plan, pool: Workers, log: Log) -> None:
     job, ledger = plan.job, plan.ledger(len(plan.job.stages) - 1)
     if plan.folder.sizes("data"):
         return
-    added = []
-    for number, stage in enumerate(job.stages):
-        added += stage_fields(job, stage, pool.for_stage(job, number, 0, log.write).wait_for_widths())
-    ledger.write_empty(output_schema(job, plan.source.schema, added))
+    widths = [
+        pool.for_stage(job, number, 0, log.write).wait_for_widths() for number in range(len(job.stages))
+    ]
+    ledger.write_empty(output_schema(job, plan.source.schema, all_stage_fields(job, widths)))

@@ -3,19 +3,22 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from itertools import chain
 
 from omni_batch.columns.table import Widths
-from omni_batch.config import Stage
 from omni_batch.functions.main_thread import serving
 from omni_batch.io.budget import Budget
 from omni_batch.pipeline.feed import Feed
-from omni_batch.pipeline.groups import Groups
+from omni_batch.pipeline.grading import Grader
+from omni_batch.pipeline.groups import Groups, Steps, single
 from omni_batch.pipeline.long_clips import piece_by_piece
 from omni_batch.pipeline.multi_turn import turn_by_turn
 from omni_batch.pipeline.order import Request
 from omni_batch.pipeline.results import Finished, row_identities
+from omni_batch.pipeline.retries import Retries
 from omni_batch.plan import Plan
+from omni_batch.records import Prompt
 from omni_batch.reuse.sample_assignment import claimed_index
 from omni_batch.runner.fail_fast import FailFast
 from omni_batch.runner.loop import Loop
@@ -53,7 +56,7 @@ def run_stage(
 
         recovery = Recovery(job.run.max_restarts, harmless_prompt(stage) if meter.successes else None)
         identities = _seed_identities(plan, number, opened)
-        loop = Loop(start_worker, identities, commit, _groups(stage), recovery, meter)
+        loop = Loop(start_worker, identities, commit, _groups(plan, number), recovery, meter)
         with (
             serving() as run_functions,
             closing(Feed(plan, number, chain([first], readings), budget)) as feed,
@@ -67,10 +70,14 @@ def run_stage(
                 loop.commit()
 
 
-def _groups(stage: Stage) -> Groups:
+def _groups(plan: Plan, number: int) -> Groups:
+    job, stage = plan.job, plan.job.stages[number]
+    one_try: Callable[[Prompt, str], Steps] = turn_by_turn if stage.prompt.regenerate == "all" else single
     if stage.prompt.transcribes:
-        return Groups(stage, piece_by_piece)
-    return Groups(stage, turn_by_turn if stage.prompt.regenerate == "all" else None)
+        one_try = partial(piece_by_piece, stage)
+    if stage.retry:
+        return Groups(Retries(job, number, Grader(job, number, plan.source.schema), one_try))
+    return Groups(None if one_try is single else lambda row: one_try(row.valid_prompt, ""))
 
 
 def _seed_identities(plan: Plan, number: int, opened: OpenUnits) -> Callable[[list[Request]], list[str]]:

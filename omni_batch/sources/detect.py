@@ -7,9 +7,11 @@ from omni_batch.errors import JobError, suggest
 from omni_batch.sources.cells import modality_of
 from omni_batch.sources.formats.arrow import ArrowReader
 from omni_batch.sources.formats.csv import CsvReader, UnquotedTsvReader
+from omni_batch.sources.formats.documents import DocumentFolderReader
 from omni_batch.sources.formats.json import JsonReader, OpenAIBatchReader
 from omni_batch.sources.formats.media_folder import FileNames, MediaFolderReader
 from omni_batch.sources.formats.parquet import ParquetReader
+from omni_batch.sources.formats.text_folder import TextFolderReader
 from omni_batch.sources.formats.webdataset import WebDatasetReader
 from omni_batch.sources.reader import FileReader, Reader
 from omni_batch.sources.storage import StoredFile, suffix_of
@@ -27,8 +29,10 @@ FORMATS: dict[str, tuple[type[FileReader], tuple[str, ...]]] = {
     "webdataset": (WebDatasetReader, (".tar", ".tgz")),
 }
 TEXT_FORMATS = {name for name, (reader, _) in FORMATS.items() if issubclass(reader, JsonReader | CsvReader)}
-MEDIA = "media"
-NAMES = [*FORMATS, MEDIA]
+# In these, a file is a row.
+MEDIA, DOCUMENTS, TEXTS = "media", "documents", "texts"
+_DOCUMENT_SUFFIXES, _TEXT_SUFFIXES = (".pdf", ".tif", ".tiff"), (".txt", ".md", ".markdown")
+NAMES = [*FORMATS, MEDIA, DOCUMENTS, TEXTS]
 BY_SUFFIX = {suffix: name for name, (_, suffixes) in reversed(FORMATS.items()) for suffix in suffixes}
 
 
@@ -42,6 +46,12 @@ def choose_format(given: str | None, files: Sequence[StoredFile], exact: Set[str
                 f"source.format: {given!r} is not one of {', '.join(NAMES)}.{suggest(given, NAMES)}"
             )
         return given
+    kinds = {_format_of(file) for file in files if suffix_of(file.name) not in _DOCUMENT_SUFFIXES} - {None}
+    if not kinds and _having(named or found, (".pdf",)):
+        return DOCUMENTS
+    # A lone .txt file is as likely to hold a row on each line.
+    if not kinds and not named and _having(found, _TEXT_SUFFIXES) and not _having(found, _DOCUMENT_SUFFIXES):
+        return TEXTS
     if unknown := [file.name for file in named if _format_of(file) is None]:
         raise JobError(
             f"source.format: the name {unknown[0]} tells no format. Set one of {', '.join(NAMES)}."
@@ -59,11 +69,20 @@ def choose_format(given: str | None, files: Sequence[StoredFile], exact: Set[str
 
 
 def make_readers(
-    format: str, files: Sequence[StoredFile], exact: Set[str], way: str | None, with_labels: bool
+    format: str, files: Sequence[StoredFile], exact: Set[str], relative_folder: str | None, with_labels: bool
 ) -> list[Reader]:
-    """`way` leads from the media root to the files' folder, if that lies within it."""
+    """`relative_folder` leads from the media root to the files' folder, if that lies within it."""
     if format == MEDIA:
-        return _media_readers(files, way, with_labels)
+        return _media_readers(files, relative_folder, with_labels)
+    if format in (DOCUMENTS, TEXTS):
+        wanted = _having(files, _DOCUMENT_SUFFIXES if format == DOCUMENTS else _TEXT_SUFFIXES, exact)
+        if not wanted:
+            raise JobError(f"source.path: found no {format}.")
+        return [
+            DocumentFolderReader(wanted, _within_root(relative_folder))
+            if format == DOCUMENTS
+            else TextFolderReader(wanted)
+        ]
     reader, suffixes = FORMATS[format]
     chosen = [file for file in files if file.name in exact or suffix_of(file.name) in suffixes]
     # With no file of the format's usual name, the format is for those whose names tell nothing.
@@ -77,6 +96,18 @@ def unread(files: Sequence[StoredFile], readers: Sequence[Reader]) -> list[str]:
     """The names of the files that give no rows. Media beside a table are taken to be what its rows name."""
     used = {file.name for reader in readers for file in reader.files if file.size}
     return [file.name for file in files if file.name not in used and not modality_of(file.name)]
+
+
+def _having(
+    files: Sequence[StoredFile], suffixes: Sequence[str], exact: Set[str] = frozenset()
+) -> list[StoredFile]:
+    return [file for file in files if suffix_of(file.name) in suffixes or file.name in exact]
+
+
+def _within_root(relative_folder: str | None) -> str:
+    if relative_folder is None:
+        raise JobError("source.media_root: a folder of media files must lie within it. Leave it unset.")
+    return relative_folder
 
 
 def _format_of(file: StoredFile) -> str | None:
@@ -101,15 +132,16 @@ def _examples(found: Sequence[StoredFile]) -> dict[str, StoredFile]:
     return examples or ({MEDIA: next(iter(media.values()))} if media else {})
 
 
-def _media_readers(files: Sequence[StoredFile], way: str | None, with_labels: bool) -> list[Reader]:
+def _media_readers(
+    files: Sequence[StoredFile], relative_folder: str | None, with_labels: bool
+) -> list[Reader]:
     media = [file for file in files if modality_of(file.name)]
     if not media:
         raise JobError("source.path: found no image, audio or video file.")
-    if way is None:
-        raise JobError("source.media_root: a folder of media files must lie within it. Leave it unset.")
+    relative_folder = _within_root(relative_folder)
     metadata = [file for file in files if _is_metadata(file)]
     if not metadata:
-        return [MediaFolderReader(FileNames(media, with_labels), media, way)]
+        return [MediaFolderReader(FileNames(media, with_labels), media, relative_folder)]
     if len({suffix_of(file.name) for file in metadata}) > 1:
         raise JobError(f"source.path: the metadata files differ in format: {[f.name for f in metadata]}.")
     reader, _ = FORMATS[BY_SUFFIX[suffix_of(metadata[0].name)]]
@@ -122,6 +154,6 @@ def _media_readers(files: Sequence[StoredFile], way: str | None, with_labels: bo
         folder: [file.name for file in below[folder] if nearest[file.name] == folder] for folder in folders
     }
     return [
-        MediaFolderReader(reader(file), below[folder] or media, way, covered[folder])
+        MediaFolderReader(reader(file), below[folder] or media, relative_folder, covered[folder])
         for file, folder in zip(metadata, folders, strict=True)
     ]

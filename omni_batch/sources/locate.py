@@ -113,9 +113,9 @@ def _located(
 
     media_root = _media_root(config) or root.url
     inside, folder = media_root.rstrip("/") + "/", root.url.rstrip("/") + "/"
-    way = folder.removeprefix(inside) if folder.startswith(inside) else None
+    relative_folder = folder.removeprefix(inside) if folder.startswith(inside) else None
     format = detect.choose_format(config.format, files, exact)
-    readers = detect.make_readers(format, files, exact, way, with_labels)
+    readers = detect.make_readers(format, files, exact, relative_folder, with_labels)
     ignored = [name for listing in listings for name in listing.ignored]
     skipped = Skipped.files([*detect.unread(files, readers), *ignored])
     return Located(format, readers, media_root, not root.is_local, declared=declared, skipped=skipped)

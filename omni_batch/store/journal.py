@@ -84,6 +84,6 @@ class Journal:
             to_stream(rows, sink)
 
         span = span_name(range(int(index.min()), int(index.max()) + 1))
-        counts = "_".join(map(str, Progress.of(outcomes)))
+        counts = Progress.of(outcomes).name
         name = f"{span}.{counts}.{outcome_bytes}.{time.time_ns()}.{uuid.uuid4().hex[:12]}"
         return f"{self._directory}/{name}", in_memory(write)

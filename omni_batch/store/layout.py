@@ -13,12 +13,14 @@ CARD = "README.md"
 CARD_MARK = "<!-- Written by omni_batch. Remove this line to keep your edits. -->"
 RESPONSES = "responses.jsonl"
 REPORT = "report.html"
+EXPORT = "export"
 DERIVED = (SUMMARY, REPORT, RESPONSES)
 PLAN = f"{STATE}/plan.json"
 LEASES = f"{STATE}/leases"
 STAGES = f"{STATE}/stages"
 CLAIMS = f"{STATE}/claims"
 FLAGS = f"{STATE}/flags"
+EXPORTED = f"{STATE}/exported"  # a file for each export, which holds its settings once it is whole
 OVERWRITE = f"{STATE}/overwrite"
 
 EVERY_ROW = range(10**12 - 1)

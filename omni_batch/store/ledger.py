@@ -80,7 +80,9 @@ class Ledger:
             tables += store.parts.failures(_spread(tallies, MAX_TALLIES_READ))
         for extent in _spread(in_play, MAX_UNSEALED_READ):
             tables += [t.filter(t["error"].is_valid()) for t in store.examine(extent, store.outcomes)]
-        return pa.concat_tables([NO_OUTCOMES, *tables]).select([INDEX, "error", "error_stage"])
+        return pa.concat_tables(
+            each.select([INDEX, "error", "error_stage"]) for each in [NO_OUTCOMES, *tables]
+        )
 
     def read(self, rows: range, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Sealed rows in input order, a part at a time. `INDEX` comes only if `columns` names it."""
@@ -89,6 +91,10 @@ class Ledger:
                 raise RunError(f"rows {extent.rows.start} to {extent.rows.stop - 1} are not yet in a part.")
             table = within(self._store.parts.read(extent.part, columns), extent.rows)
             yield table.drop_columns(INDEX) if columns is None else table.select(list(columns))
+
+    def schema(self) -> pa.Schema:
+        """Of the sealed parts, of which there must be one."""
+        return self._store.parts.schema(next(e.part for e in self._store.extents(self._every_row) if e.part))
 
     def write_empty(self, schema: pa.Schema) -> None:
         """Write the one part of a job with no rows."""

@@ -7,6 +7,8 @@ from omni_batch.store.layout import (
     CARD_MARK,
     DATA,
     DERIVED,
+    EXPORT,
+    EXPORTED,
     LEASES,
     OVERWRITE,
     PART_NAME,
@@ -59,10 +61,17 @@ def clear(folder: Folder) -> None:
         )
     folder.write(OVERWRITE, _CLEARING)
     folder.delete([*DERIVED] if has_own_card(folder) else [*DERIVED, CARD])
+    for name in folder.sizes(EXPORTED):
+        delete_export(folder, name)
     state = [f"{STATE}/{name}" for name in folder.sizes(STATE)]
     folder.delete([name for name in state if not name.startswith((PLAN, LEASES, OVERWRITE, TEMPORARY))])
     folder.delete([f"{DATA}/{name}" for name in data])
     folder.delete([OVERWRITE])
+
+
+def delete_export(folder: Folder, name: str) -> None:
+    subtitles = [each for each in folder.sizes(f"{EXPORT}/{name}") if each.endswith((".srt", ".vtt"))]
+    folder.delete([f"{EXPORT}/{name}.jsonl", *(f"{EXPORT}/{name}/{each}" for each in subtitles)])
 
 
 def _overwrite_state(folder: Folder) -> bytes | None:

@@ -97,7 +97,7 @@ class Parts:
         return Part(name, rows, len(data), ())
 
     def write_tally(self, part: Part, outcomes: pa.Table, replaces: Sequence[Tally]) -> None:
-        counts = "_".join(map(str, Progress.of(outcomes)))
+        counts = Progress.of(outcomes).name
         name = f"{self._tallies}/{span_name(part.rows)}.{counts}.{part.size}"
         sink = pa.BufferOutputStream()
         to_stream(outcomes.filter(outcomes["error"].is_valid()), sink, compression="zstd")
@@ -112,18 +112,25 @@ class Parts:
     ) -> pa.Table:
         """Those of `columns` that the part has, and `INDEX`. Of each row group, what `reduce` makes of it is
         kept. After an outage, that is called again from the first."""
-        wanted = None if columns is None else {*columns, self._columns.sample, self._columns.error}
+        names = self._columns
+        wanted = None if columns is None else {*columns, *names.pieces, names.sample, names.error}
         parse = _read_parquet if self._format == "parquet" else _read_arrow
 
         def indexed(file: BinaryIO) -> Iterator[pa.Table]:
-            # Each input row's samples are together and count from 0, so the index need not be stored.
+            # Each input row's pieces and samples are together and count from 0, so the index is not stored.
             last = part.rows.start - 1
             for table in parse(file, wanted):
-                is_first = self._columns.samples(table) == 0
+                is_first = names.is_first(table)
                 yield table.append_column(INDEX, pa.array(last + np.cumsum(is_first), pa.int64()))
                 last += int(is_first.sum())
 
         return self._folder.load(part.name, lambda file: pa.concat_tables(map(reduce, indexed(file))))
+
+    def schema(self, part: Part) -> pa.Schema:
+        is_parquet = self._format == "parquet"
+        return self._folder.load(
+            part.name, pq.read_schema if is_parquet else lambda f: pa.ipc.open_file(f).schema
+        )
 
     def outcomes(self, part: Part) -> pa.Table:
         return self._columns.outcomes(self.read(part, self._columns.for_outcomes))

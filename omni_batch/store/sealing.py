@@ -79,7 +79,7 @@ class Sealer:
             if len(np.unique(indices(chosen))) < len(extent.rows):
                 return False
             part = self._write(extent.rows, spool, chosen)
-        store.parts.write_tally(part, chosen.drop_columns(["sample", "place"]), ())
+        store.parts.write_tally(part, chosen.drop_columns(["order", "place"]), ())
         store.journal.delete([segment for segment in extent.segments if contains(extent.rows, segment.rows)])
         return True
 
@@ -131,18 +131,21 @@ class Sealer:
         return added[::-1]
 
     def _add(self, spool: Spool, table: pa.Table) -> pa.Table:
-        """Returns the rows' outcomes, with each one's `sample` and its `place` in the spool."""
+        """Returns the rows' outcomes, with each one's `order` and its `place` in the spool."""
         columns = self._store.columns
         outcomes = columns.outcomes(table)
         outcomes = outcomes.take(np.arange(len(table)))  # a copy, which does not keep the rows alive
-        outcomes = outcomes.append_column("sample", pa.array(columns.samples(table).astype(np.int32)))
+        keys = [key.astype(np.int32) for key in columns.order(table)]
+        outcomes = outcomes.append_column(
+            "order", pa.StructArray.from_arrays(keys, [str(n) for n in range(len(keys))])
+        )
         return outcomes.append_column("place", pa.array(spool.add(table.drop_columns(INDEX))))
 
     def _write(self, rows: range, spool: Spool, chosen: pa.Table) -> Part:
-        samples = chosen["sample"].to_numpy()
-        if np.count_nonzero(samples == 0) != len(rows):
+        order = [each.to_numpy() for each in chosen["order"].flatten()]
+        if np.count_nonzero(~np.any(order, axis=0)) != len(rows):
             raise ValueError(f"each of rows {rows.start} to {rows.stop - 1} must have sample 0 exactly once.")
-        places = chosen["place"].to_numpy()[np.lexsort((samples, indices(chosen)))]
+        places = chosen["place"].to_numpy()[np.lexsort((*order[::-1], indices(chosen)))]
 
         def slices() -> Iterator[pa.Table]:
             for table in spool.take(places):

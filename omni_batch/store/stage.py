@@ -1,9 +1,9 @@
 """One stage's parts and journal, seen together as extents of the index space."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -46,18 +46,29 @@ class Shape:
     rows: int
     part_rows: int
     format: str  # of the last stage's parts
-    prefix: str  # of every added column's name
-    stage_prefixes: Sequence[str]
+    stages: Sequence[ColumnNames]
     features: bytes | None = None  # the source's `datasets` metadata
+
+    @classmethod
+    def of(
+        cls,
+        rows: int,
+        part_rows: int,
+        output: Mapping[str, Any],
+        stages: Iterable[Mapping[str, Any]],
+        features: bytes | None = None,
+    ) -> Self:
+        """From sections of a job, or of a stored plan."""
+        return cls(rows, part_rows, output["format"], ColumnNames.of(output["prefix"], stages), features)
 
 
 class Store:
     def __init__(self, folder: Folder, shape: Shape, stage: int) -> None:
         state = f"{STAGES}/{stage}"
-        is_last = stage == len(shape.stage_prefixes) - 1
+        is_last = stage == len(shape.stages) - 1
         directory, format = (DATA, shape.format) if is_last else (f"{state}/parts", "arrow")
         self.folder, self.shape = folder, shape
-        self.columns = ColumnNames(shape.stage_prefixes[stage], shape.prefix + "sample")
+        self.columns = shape.stages[stage]
         self.journal = Journal(folder, f"{state}/journal", self.columns)
         self.parts = Parts(folder, directory, f"{state}/tallies", format, self.columns)
 

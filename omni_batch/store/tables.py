@@ -1,12 +1,14 @@
 """Arrow tables of output rows: their outcomes, one copy of each, and slices of bounded size."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from omni_batch.config.branching import Branching, branchings
 
 INDEX = "__index"
 
@@ -23,6 +25,10 @@ class Progress(NamedTuple):
     prompt_tokens: int = 0  # a prompt counts once, however many samples it has
     output_tokens: int = 0
     cut_off: int = 0  # answers that ended at max_tokens
+    pieces: int = 0
+    tries: int = 0  # with `retry`, as are the next two
+    graded: int = 0  # answers that were tested
+    accepted: int = 0
 
     @classmethod
     def total(cls, items: Sequence[Self]) -> Self:
@@ -32,6 +38,11 @@ class Progress(NamedTuple):
     def of(cls, outcomes: pa.Table) -> Self:
         rows = indices(outcomes)
         first = np.unique(rows, return_index=True)[1]
+        counts = {
+            name: pc.sum(outcomes[name], min_count=0).as_py()
+            for name in _COUNTS
+            if name in outcomes.column_names
+        }
         return cls(
             rows=len(first),
             errors=len(failed_rows(outcomes)),
@@ -39,9 +50,16 @@ class Progress(NamedTuple):
             prompt_tokens=pc.sum(outcomes["num_prompt_tokens"].take(first), min_count=0).as_py(),
             output_tokens=pc.sum(outcomes["num_output_tokens"], min_count=0).as_py(),
             cut_off=pc.sum(pc.equal(outcomes["finish_reason"], "length"), min_count=0).as_py(),
+            **counts,
         )
 
+    @property
+    def name(self) -> str:
+        """For a file's name."""
+        return "_".join(map(str, self if any(self[6:]) else self[:6]))
 
+
+_COUNTS = ("pieces", "tries", "graded", "accepted")  # further outcomes, of stages that split or retry
 OUTCOME_COLUMNS = {
     "error": pa.string(),
     "error_stage": pa.string(),
@@ -56,8 +74,22 @@ NO_OUTCOMES = pa.schema({INDEX: pa.int64(), **OUTCOME_COLUMNS}).empty_table()
 class ColumnNames:
     """What one stage calls the columns that bookkeeping looks at."""
 
-    prefix: str
+    branching: Branching
     sample: str
+    pieces: tuple[str, ...]  # with `sample`, they order an input row's output rows
+
+    @classmethod
+    def of(cls, output_prefix: str, stages: Iterable[Mapping[str, Any]]) -> list[Self]:
+        """For each of a job's stages, or of a stored plan's."""
+        found = branchings(output_prefix, stages)
+        return [
+            cls(each, output_prefix + "sample", tuple(found[n].prefix + "piece" for n in each.split_stages))
+            for each in found
+        ]
+
+    @property
+    def prefix(self) -> str:
+        return self.branching.prefix
 
     @property
     def error(self) -> str:
@@ -65,25 +97,55 @@ class ColumnNames:
 
     @property
     def for_outcomes(self) -> list[str]:
-        return [self.prefix + name for name in OUTCOME_COLUMNS]
+        return [self.prefix + name for name in (*OUTCOME_COLUMNS, "attempts", "accepted")]
 
     def outcomes(self, table: pa.Table) -> pa.Table:
         """The few small columns that say how each row went, under names that are the same in every stage."""
         columns = {INDEX: table[INDEX]}
-        for (name, kind), given in zip(OUTCOME_COLUMNS.items(), self.for_outcomes, strict=True):
+        for (name, kind), given in zip(OUTCOME_COLUMNS.items(), self.for_outcomes, strict=False):
             columns[name] = (
                 table[given].cast(kind) if given in table.schema.names else pa.nulls(len(table), kind)
             )
         columns["error"] = pc.utf8_slice_codeunits(columns["error"], 0, _MAX_CAUSE_CHARS)
+        if self.branching.has_branches:  # each output row gets its input row's total, which is counted once
+            _, rows = np.unique(indices(table), return_inverse=True)
+            totals = (
+                np.bincount(rows, columns["num_prompt_tokens"].fill_null(0).to_numpy()) / self.branching.draws
+            )
+            columns["num_prompt_tokens"] = pa.array(totals[rows].clip(max=2**31 - 1).astype(np.int32))
+        if self.branching.splits:
+            columns["pieces"] = pc.and_(
+                table[self.prefix + "piece"].is_valid(), pc.equal(table[self.sample], 0)
+            )
+        if self.branching.retries:
+            accepted = table[self.prefix + "accepted"]
+            columns |= {
+                "tries": table[self.prefix + "attempts"],
+                "graded": accepted.is_valid(),
+                "accepted": accepted,
+            }
         return pa.table(columns).combine_chunks()
 
-    def samples(self, table: pa.Table) -> np.ndarray:
-        has_samples = self.sample in table.schema.names
-        return table[self.sample].to_numpy() if has_samples else np.zeros(len(table), np.int32)
+    def order(self, table: pa.Table) -> list[np.ndarray]:
+        """The keys that an input row's output rows are sorted by. All are 0 in just the first of them."""
+        names = [name for name in (*self.pieces, self.sample) if name in table.schema.names]
+        return [table[name].fill_null(0).to_numpy() for name in names] or [np.zeros(len(table), np.int32)]
+
+    def is_first(self, table: pa.Table) -> np.ndarray:
+        return np.asarray(~np.any(self.order(table), axis=0))
 
 
 def indices(table: pa.Table) -> np.ndarray:
     return np.asarray(table[INDEX].to_numpy())
+
+
+def run_positions(*keys: np.ndarray) -> np.ndarray:
+    """Each item's position within its run of neighbours that agree in every key."""
+    places = np.arange(len(keys[0]))
+    is_start = places == 0
+    for key in keys:
+        is_start[1:] |= key[1:] != key[:-1]
+    return np.asarray(places - np.maximum.accumulate(np.where(is_start, places, 0)))
 
 
 def failed_rows(table: pa.Table, error: str = "error") -> np.ndarray:

@@ -39,31 +39,29 @@ def test_a_function_with_no_source_is_compared(old, new):
 
 
 @pytest.mark.parametrize(
-    ("began", "name", "edit", "is_refused", "warns"),
+    ("name", "edit"),
     [
-        ("once", "once", ("", ""), False, False),
-        ("once", "once", ("LIMIT = 3", "LIMIT = 4"), True, False),
-        ("once", "once", ("margin=1", "margin=2"), True, False),
-        ("once", "once", ('short(row["q"])', 'short(row["r"])'), True, False),
-        ("twice", "twice", ("", ""), False, True),
-        ("twice", "other", ("", ""), True, False),
+        ("once", None),
+        ("once", ("LIMIT = 3", "LIMIT = 4")),
+        ("once", ("margin=1", "margin=2")),
+        ("once", ('short(row["q"])', 'short(row["r"])')),
+        ("twice", None),
+        ("twice", ("LIMIT = 3", "LIMIT = 4")),
     ],
 )
-def test_a_plan_of_the_first_release(tmp_path, monkeypatch, caplog, began, name, edit, is_refused, warns):
+def test_a_plan_of_the_first_release_tells_an_edit(tmp_path, monkeypatch, name, edit):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "old_rules", raising=False)
-    (tmp_path / "old_rules.py").write_text(RULES.replace(*edit))
-    work(planned(tmp_path, output={"function": f"old_rules:{began}"}))
+    (tmp_path / "old_rules.py").write_text(RULES.replace(*edit) if edit else RULES)
+    work(planned(tmp_path, output={"function": f"old_rules:{name}"}))
     record = json.loads((file := tmp_path / "out/.omni_batch/plan.json").read_text())
-    digest = HASHED_BY_RELEASE_0_1_0[began]
+    digest = HASHED_BY_RELEASE_0_1_0[name]
     record["settings"]["output.function.source"] = [_digest(digest), f'"{digest}"']
     del record["settings"]["output.function.dependencies"]
-    record["settings"].pop("output.function.repeats_globals", None)
     file.write_text(json.dumps(record))
 
-    with pytest.raises(JobError, match=r"function\.source: was") if is_refused else nullcontext():
+    with pytest.raises(JobError, match=r"function\.source: was") if edit else nullcontext():
         assert planned(tmp_path, output={"function": f"old_rules:{name}"}).digest == record["digest"]
-    assert ("taken to be unchanged" in caplog.text) == warns
 
 
 SUBMIT = """

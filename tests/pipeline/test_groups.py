@@ -47,7 +47,7 @@ def transcribed(work):
 def test_a_long_clip_is_one_result_with_its_pieces_in_order(seed):
     chance = random.Random(seed)
     clips = [chance.choices(range(10), k=chance.randint(1, 5)) for _ in range(8)]
-    groups = Groups(STAGE, piece_by_piece)
+    groups = Groups(lambda row: piece_by_piece(STAGE, row.prompt))
     sent = groups.begin([Request(Prompt(token_ids=clip), [row]) for row, clip in enumerate(clips)])
     finished = []
     while sent:

@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from omni_batch.io.budget import Budget
 from omni_batch.pipeline.feed import Feed, Reading
 from omni_batch.pipeline.read import read_inputs
 from omni_batch.pipeline.results import results_tables
+from omni_batch.pipeline.row_writer import RowWriter
 from omni_batch.plan import make_plan
 from omni_batch.records import Prompt
 from omni_batch.reuse import count_reusable
@@ -130,12 +132,13 @@ def test_media_are_known_by_content_and_not_by_path(job, tmp_path):
         for request in requests
     ]
     with old.ledger(0).writer(range(2)) as writer:
-        writer.add(*results_tables(old, 0, Widths(), finished, 1 << 20))
+        RowWriter(old, 0, writer).add(*next(results_tables(old, 0, Widths(), finished, 1 << 20)))
 
     (tmp_path / "a").rename(tmp_path / "moved")
     (tmp_path / "a").write_text("edited")
     new, copied = planned(["a", "b", "moved", "missing"], "new", run={"reuse": str(tmp_path / "old")}), []
-    assert sum(Copier(new, 0, Budget(new.job.run)).copy([np.arange(4)], copied.append)) == 2
+    rows = RowWriter(new, 0, SimpleNamespace(add=copied.append, table_bytes=0))
+    assert sum(Copier(new, 0, Budget(new.job.run), rows).copy([np.arange(4)])) == 2
     assert copied[0].select(["source_row", "generation"]).to_pydict() == {
         "source_row": [1, 2],
         "generation": ["b", "a"],

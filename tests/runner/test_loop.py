@@ -8,7 +8,6 @@ import pytest
 from omni_batch.backend.messages import Report, Result
 from omni_batch.backend.protocol import BackendLost
 from omni_batch.columns.table import Answer, Widths
-from omni_batch.config import Stage
 from omni_batch.errors import RowError
 from omni_batch.pipeline.groups import Groups
 from omni_batch.pipeline.multi_turn import turn_by_turn
@@ -51,13 +50,12 @@ def test_each_row_is_committed_once_and_whole_wherever_the_backend_is_lost(losse
     batches = [[Request(prompt, [row])] for row, prompt in enumerate(prompts)]
     feed = SimpleNamespace(exhausted=False, admission=mock.Mock(is_full=False))
     feed.get = lambda *_: batches.pop(0) if batches else setattr(feed, "exhausted", True)
-    stage = Stage(model={"name": "any"}, prompt={"messages": "any", "regenerate": "all"})
     polls, committed = iter(range(1000)), []
     loop = Loop(
         lambda: Scripted(polls, losses),
         lambda batch: [""] * len(batch),
         lambda widths, finished: committed.extend(finished),
-        Groups(stage, turn_by_turn),
+        Groups(lambda row: turn_by_turn(row.prompt)),
         Recovery(8),
         mock.Mock(),
     )

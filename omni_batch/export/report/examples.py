@@ -32,15 +32,15 @@ class Example:
     more_media: int
 
 
-def examples(plan: Plan, sample: OutputSample) -> list[Example]:
-    file, row, number = (field.name for field in identity_fields(plan.job))
+def examples(plan: Plan, sample: OutputSample, with_prompts: bool) -> list[Example]:
+    file, row, _ = (field.name for field in identity_fields(plan.job))
     if not len(sample.table):
         return []
     stored = sum(each.num_bytes for each in plan.source.files) // plan.source.num_rows
     reach = min(max(REACH_BYTES // max(stored, 1), MAX_EXAMPLES), REACH_ROWS, len(sample.first_part))
-    firsts = np.flatnonzero(sample.table[number].to_numpy() == 0)[:reach]
+    firsts = np.flatnonzero(plan.store(len(plan.job.stages) - 1).columns.is_first(sample.table))[:reach]
     chosen = evenly(len(firsts), MAX_EXAMPLES)
-    prompts = _prompts(plan, sample.first_part.start + np.array(chosen))
+    prompts = _prompts(plan, sample.first_part.start + np.array(chosen)) if with_prompts else {}
 
     rows = sample.table.take(firsts[chosen]).to_pylist()
     found = [prompts.get((each[file], each[row]), Prompt()) for each in rows]
@@ -60,12 +60,12 @@ def examples(plan: Plan, sample: OutputSample) -> list[Example]:
 def _prompts(plan: Plan, indices: np.ndarray) -> dict[tuple[str, int], Prompt]:
     """The first stage's, by source file and row, as far as `run.lookahead_mb` holds them."""
     names = [field.name for field in identity_fields(plan.job)[:2]]
-    found, held = {}, Block(plan.job.stages[0], b"")
+    found: dict[tuple[str, int], Prompt] = {}
+    held = Block(plan.job.stages[0], b"")
     with suppress(RunError):  # answers without their prompts are still worth showing
         for carried, prompts in read_inputs(plan, 0, range(indices[0], indices[-1] + 1), [indices]):
             for file, row, prompt in zip(*carried.select(names).to_pydict().values(), prompts, strict=True):
-                if isinstance(prompt, Prompt):
-                    found[file, row] = prompt
+                found.setdefault((file, row), prompt if isinstance(prompt, Prompt) else Prompt())
             held.add(carried, prompts)
             if held.num_bytes >= plan.job.run.lookahead_mb << 20:
                 break

@@ -6,28 +6,32 @@ from functools import partial
 from typing import Any
 
 import jinja2
+import pyarrow as pa
 import pyarrow.compute as pc
 import yaml
 
-from omni_batch.columns.schema import identity_fields
+from omni_batch.columns.schema import all_stage_fields, identity_fields
 from omni_batch.config import Stage
 from omni_batch.errors import RunError
 from omni_batch.export.report import charts
 from omni_batch.export.report.examples import examples
 from omni_batch.export.report.sample import OutputSample, evenly
+from omni_batch.export.summary import building_counts
 from omni_batch.plan import Plan
 from omni_batch.secrets import redactor
 from omni_batch.store.layout import REPORT
+from omni_batch.tasks import TASKS
 from omni_batch.text import visible
 
 FAILED_ROWS_A_STEP = 4
 SHOWN_CHARS = 1500
 
-_ANSWERS = ("generation", "label", "score")
+_ANSWERS = ("generation", "label", "score", *TASKS["likelihood"].columns, "choice", "choice_logprobs")
 _COUNTS = {"num_prompt_tokens": "Prompt tokens", "num_output_tokens": "Output tokens"}
 _COLUMNS = (
     *_ANSWERS,
     *_COUNTS,
+    "piece",
     "reasoning",
     "finish_reason",
     "truncated",
@@ -56,8 +60,11 @@ def _page(plan: Plan, summary: dict[str, Any]) -> str:
     job = plan.job
     identity = [field.name for field in identity_fields(job)]
     prefixes = [job.prefix(stage) for stage in job.stages]
-    sample = OutputSample(plan, [*identity, *(prefix + name for prefix in prefixes for name in _COLUMNS)])
-    shown = examples(plan, sample)
+    types = {field.name: field.type for field in all_stage_fields(job)}
+    # The answers of a stage that a later one has gathered are lists, and are only counted.
+    whole = [prefix for prefix in prefixes if not pa.types.is_list(types[prefix + "error"])]
+    sample = OutputSample(plan, [*identity, *(prefix + name for prefix in whole for name in _COLUMNS)])
+    shown = examples(plan, sample, with_prompts=prefixes[0] in whole)
     numbers = {example.position: number for number, example in enumerate(shown, 1)}
     stages = [
         {
@@ -65,7 +72,9 @@ def _page(plan: Plan, summary: dict[str, Any]) -> str:
             "prefix": prefix,
             "done": done,
             "histograms": _histograms(sample, stage, prefix),
-            "maps": _maps(sample, stage, prefix, numbers),
+            "maps": _maps(sample, stage, prefix, numbers) if prefix in whole else [],
+            "is_gathered": prefix not in whole,
+            "counts": building_counts(done),
         }
         for stage, prefix, done in zip(job.stages, prefixes, summary["stages"], strict=True)
     ]

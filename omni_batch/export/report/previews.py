@@ -19,7 +19,7 @@ from omni_batch.io.budget import Account, Budget
 from omni_batch.media.decode import image_of_array, open_container
 from omni_batch.media.fetch import Fetcher
 from omni_batch.media.reservation import NoRoom, Reservation
-from omni_batch.pipeline.feed import source_fetcher
+from omni_batch.pipeline.read import source_fetcher
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Tensor
 

@@ -1,0 +1,155 @@
+"""Conversations and preference pairs, in the layouts that TRL's trainers take."""
+
+import base64
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from omni_batch.arrow.python import to_python
+from omni_batch.columns.schema import earlier_fields
+from omni_batch.config import Job
+from omni_batch.errors import JobError, RowError
+from omni_batch.export.selection import Candidate
+from omni_batch.media.identity import mime_type
+from omni_batch.pipeline.order import request_digest
+from omni_batch.plan.hashing import Hashing
+from omni_batch.prompts import PromptBuilder
+from omni_batch.records import Media, Prompt
+
+Json = dict[str, Any]
+
+_ANSWER = ("generation", "reasoning", "answers", "tool_calls", "request_hash")
+_MEDIA_KEYS = {"image": "images", "audio": "audios", "video": "videos"}
+
+
+class Examples:
+    """The output holds no prompts, so they are built again from its columns, and checked by their hashes."""
+
+    def __init__(
+        self, job: Job, number: int, key: str, schema: pa.Schema, hashing: Hashing | None, media_root: str
+    ) -> None:
+        stage = job.stages[number]
+        self._key, self._hashing, self._media_root = key, hashing, media_root
+        if (
+            not stage.kind.generates
+            or stage.prompt.transcribes
+            or stage.prompt.token_ids
+            or stage.prompt.embeds
+        ):
+            raise JobError(f"{key}: the stage must generate answers to a conversation or a text.")
+        if any(each.gather for each in job.stages[number + 1 :]):
+            raise JobError(f"{key}: a later stage gathers this stage's answers. Export them `as: rows`.")
+        # An input column that has the name of a later column is in the output as input_NAME.
+        earlier = earlier_fields(job, number).names
+        moved = {name.removeprefix("input_"): name for name in schema.names if name.startswith("input_")}
+        self._names = {name: name for name in schema.names}
+        self._names |= {
+            name: stored for name, stored in moved.items() if name in self._names and name not in earlier
+        }
+        view = pa.schema([schema.field(stored).with_name(name) for name, stored in self._names.items()])
+        try:
+            self._builder = PromptBuilder(stage.prompt, view, job.limits, job.run.stall_timeout_s, stage.kind)
+        except JobError as error:
+            raise JobError(
+                f"{key}: the output must keep the prompt's columns; see output.keep. {error}"
+            ) from None
+        for each in (job.stages[n].split for n in job.branching(number).split_stages):
+            if each and each.column in self._builder.columns and (each.cuts_media or each.column in earlier):
+                raise JobError(
+                    f"{key}: the output does not hold the pieces of {each.column!r}. Use `as: rows`."
+                )
+        self._own = {
+            name: job.prefix(stage) + name for name in _ANSWER if job.prefix(stage) + name in schema.names
+        }
+        self._repeats = any(each.split or each.sampling.get("n", 1) != 1 for each in job.stages[number + 1 :])
+        self.columns = [*self._own.values(), *(self._names[name] for name in self._builder.columns)]
+
+    def conversations(
+        self, table: pa.Table, groups: list[list[Candidate]], only_best: bool
+    ) -> Iterator[Json]:
+        last = None
+        for group in self._answered(table, groups):
+            for _, prompt, answer in group[: 1 if only_best else None]:
+                asked, reply, extras = self._parts(prompt, answer)
+                example = (
+                    {"messages": asked + reply} if prompt.messages else {"prompt": asked, "completion": reply}
+                )
+                if not (self._repeats and example == last):  # a later stage gave this answer several rows
+                    yield (last := example) | extras
+
+    def preferences(self, table: pa.Table, groups: list[list[Candidate]]) -> Iterator[Json]:
+        for group in self._answered(table, groups):
+            (top, prompt, best), *others = group
+            asked, chosen, extras = self._parts(prompt, best)
+            for rank, other, answer in reversed(others):
+                same, rejected, _ = self._parts(other, answer)
+                if rank < top and same == asked and other.media == prompt.media and rejected != chosen:
+                    yield {"prompt": asked, "chosen": chosen, "rejected": rejected} | extras
+                    break
+
+    def _answered(
+        self, table: pa.Table, groups: list[list[Candidate]]
+    ) -> Iterator[list[tuple[Any, Prompt, Json]]]:
+        taken = table.take(pa.array([each.place for group in groups for each in group], pa.int64()))
+        inputs = {name: taken[self._names[name]] for name in self._builder.columns}
+        prompts = iter(self._builder.build(pa.table(inputs) if inputs else taken))
+        answers = zip(*(to_python(taken[name]) for name in self._own.values()), strict=True)
+        for group in groups:
+            found = [
+                (each.rank, next(prompts), dict(zip(self._own, next(answers), strict=True))) for each in group
+            ]
+            if found := [each for each in found if each[2]["generation"] is not None]:
+                yield [(rank, self._checked(prompt, answer), answer) for rank, prompt, answer in found]
+
+    def _checked(self, prompt: Prompt | RowError, answer: Json) -> Prompt:
+        """Media that are not embedded are hashed by their content, which is not fetched again."""
+        if isinstance(prompt, Prompt):
+            if self._hashing is None or any(media.content is None for media in prompt.media):
+                return prompt
+            hashed = self._hashing.prepared(prompt)
+            assert isinstance(hashed, Prompt)
+            if request_digest(hashed, self._hashing.salt)[0][:16] == answer["request_hash"][:16]:
+                return prompt
+        raise JobError(
+            f"{self._key}: a prompt that was built again is not the one that was answered. Its template file "
+            "or prompt.function has changed, or does not give the same result twice. The answers are safe in "
+            "data/."
+        )
+
+    def _parts(self, prompt: Prompt, answer: Json) -> tuple[Any, Any, Json]:
+        """The prompt and the answer, both as text or both as turns, and the example's other keys."""
+        extras: Json = {"tools": prompt.tools} if prompt.tools else {}
+        for media in prompt.media:
+            extras.setdefault(_MEDIA_KEYS[media.modality], []).append(self._reference(media))
+        if prompt.messages is None:
+            return prompt.text, answer["generation"], extras
+        earlier = iter(answer.get("answers") or ())
+        turns = [
+            turn | {"content": next(earlier)} if turn["content"] is None else turn for turn in prompt.messages
+        ]
+        reply = {"role": "assistant", "content": answer["generation"]}
+        reply |= {"reasoning_content": answer["reasoning"]} if answer.get("reasoning") else {}
+        reply |= {"tool_calls": answer["tool_calls"]} if answer.get("tool_calls") else {}
+        *asked, reply = map(_in_parts, [*turns, reply]) if prompt.media else [*turns, reply]
+        return asked, [reply], extras
+
+    def _reference(self, media: Media) -> str:
+        if media.location:
+            return (
+                media.location
+                if "://" in media.location
+                else posixpath.join(self._media_root, media.location)
+            )
+        if not isinstance(media.content, bytes):
+            raise JobError(f"{self._key}: JSON cannot hold the {media.modality} arrays of these prompts.")
+        return f"data:{mime_type(media)};base64,{base64.b64encode(media.content).decode()}"
+
+
+def _in_parts(turn: Json) -> Json:
+    return (
+        turn | {"content": [{"type": "text", "text": turn["content"]}]}
+        if isinstance(turn["content"], str)
+        else turn
+    )

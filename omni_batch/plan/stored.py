@@ -1,0 +1,48 @@
+"""A job as its output folder records it, for reading that output with no source and no model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from omni_batch.config import Job
+from omni_batch.errors import JobError
+from omni_batch.io.folder import Folder
+from omni_batch.plan.make import StoredPlan, read_plan
+from omni_batch.store.layout import FORMAT_VERSION
+from omni_batch.store.ledger import Ledger
+from omni_batch.store.stage import Shape, Store
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    folder: Folder
+    record: StoredPlan
+
+    @classmethod
+    def open(cls, command: str, path: str, storage_options: Mapping[str, Any] | None = None) -> Self:
+        """`command` is named in errors."""
+        folder = Folder(path, storage_options)
+        if (record := read_plan(folder)) is None:
+            raise JobError(f"{command}: no job has been started in {folder}.")
+        if record["format_version"] != FORMAT_VERSION:
+            raise JobError(
+                f"{command}: the plan in {folder} is damaged, or from another release of omni_batch."
+            )
+        return cls(folder, record)
+
+    @property
+    def rows(self) -> range:
+        return range(self.record["rows"])
+
+    def job(self) -> Job:
+        """With its credentials hidden, and its functions by name."""
+        job = self.record["job"]
+        return Job.model_validate(job | {"source": job["source"] | {"path": job["source"]["path"] or ["."]}})
+
+    def store(self, stage: int) -> Store:
+        job = self.record["job"]
+        shape = Shape.of(self.record["rows"], self.record["part_rows"], job["output"], job["stages"])
+        return Store(self.folder, shape, stage % len(job["stages"]))
+
+    def ledger(self, stage: int) -> Ledger:
+        return Ledger(self.store(stage))

@@ -1,0 +1,36 @@
+"""A folder of PDFs and TIFFs: a row for each, with its `file_name` and its `document`."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+from blake3 import blake3
+
+from omni_batch.sources.cells import MEDIA
+from omni_batch.sources.formats.media_folder import FILE_NAME, FileNames
+from omni_batch.sources.reader import Batch, Scan
+from omni_batch.sources.storage import StoredFile
+
+DOCUMENT = "document"
+
+
+class DocumentFolderReader(FileNames):
+    """`root` is the path from the media root to the source's folder."""
+
+    def __init__(self, files: Sequence[StoredFile], root: str) -> None:
+        super().__init__(files, with_labels=False)
+        self.files, self._root = files, root
+        versions = "\0".join(f"{file.name}\0{file.fingerprint}" for file in files)
+        self.fingerprint = blake3(versions.encode()).hexdigest(16)
+
+    def scan(self, limit: int | None) -> Scan:
+        scan = super().scan(limit)
+        return replace(scan, schema=scan.schema.insert(0, pa.field(DOCUMENT, MEDIA)))
+
+    def read(self, scan: Scan, start: int, schema: pa.Schema) -> Iterator[Batch]:
+        for batch in super().read(scan, start, schema):
+            cells = [
+                {"path": posixpath.join(self._root, name)} for name in batch.table[FILE_NAME].to_pylist()
+            ]
+            yield Batch(batch.table.append_column(DOCUMENT, pa.array(cells, MEDIA)), batch.errors)
