@@ -136,6 +136,10 @@ class RunConfig(Section):
     """Compute the error rows again, and only those."""
     overwrite: bool = False
     """Delete what an earlier run wrote and start over, unless it is this same job, unfinished."""
+    update: bool = False
+    """Bring the output folder up to date with an edited source or job, computing only what changed."""
+    estimate: PositiveInt | None = None
+    """Run this many rows, drawn at random, and project tokens, hours and size for the whole job."""
     dry_run: bool = False
     """Load no weights and write nothing: show the first prompts and estimate the job."""
     reuse: Names = []
