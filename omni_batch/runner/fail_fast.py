@@ -39,5 +39,5 @@ class FailFast:
             raise FirstRowsFailed(
                 f"the first {len(self._rows)} rows all failed. The commonest cause, in {count} of them: "
                 f"{cause}\nOnce that is fixed, run again with run.retry_errors=true, "
-                "or with run.overwrite=true if the job had to change."
+                "or with run.update=true if the job had to change."
             )

@@ -1,6 +1,8 @@
 """Whisper, from a job that names only an audio column."""
 
 import io
+import re
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -48,6 +50,23 @@ def test_long_stereo_and_broken_clips(run_rows):
     assert (run_rows.summary["rows_computed"], joined["num_prompt_tokens"]) == (1, 8)
     assert "morning" in joined["generation"] and "window" in joined["generation"]
     assert (broken["error_stage"], missing["error_stage"]) == ("decode", "read")
+
+
+@pytest.mark.parametrize("split", [None, {"column": "audio", "by": "seconds", "size": 40}])
+def test_subtitles_are_timed_right_across_pieces(run_rows, split):
+    spoken = {"morning": 0, "train": 29.5, "window": 41}
+    recording = np.zeros(50 * 16_000, np.float32)
+    for clip, start in zip((samples(clip, 16_000) for clip in CLIPS), spoken.values(), strict=True):
+        recording[int(start * 16_000) :][: len(clip)] = clip
+
+    run_rows("subtitles", [{"audio": wav(recording, 16_000), "file_name": "talk.wav"}], split=split)
+
+    folder = Path(run_rows.summary["job"]["output"]["path"], "export")
+    cues = re.findall(r"00:00:(\S+) --> 00:00:(\S+)\n(.*)", (folder / "vtt/talk.vtt").read_text())
+    for word, start in spoken.items():
+        begins, ends = next(map(float, times) for *times, text in cues if word in text)
+        assert start - 1.5 < begins < start + 2 and begins < ends, cues
+    assert (folder / "srt/talk.srt").read_text().startswith("1\n00:00:00,000 --> ")
 
 
 def test_a_named_language_is_used_as_it_is(run_rows):

@@ -10,15 +10,21 @@ pytestmark = pytest.mark.release
 SHORT = {"sampling": {"max_tokens": 3}, "source": {"limit": 2}}
 JOBS = {
     "caption": (SHORT, lambda row: len(row["caption_vec"]) == len(row["image_vec"][0]) == 576),
+    "documents": (
+        {"source": {"limit": 1}, "stages.0.sampling.max_tokens": 2, "stages.1.sampling.max_tokens": 2},
+        lambda row: row["page_piece"] == [0, 1] and row["summary_generation"],
+    ),
     "vqa": (SHORT, lambda row: row["generation"]),
     "video": (SHORT | {"source": {"limit": 1}, "prompt": {"video_frames": 2}}, lambda row: row["generation"]),
     "transcribe": (SHORT, lambda row: "train" in row["generation"]),
+    "subtitles": (SHORT, lambda row: "train" in row["segments"][0]["text"]),
     "summarise": (
         {f"stages.{number}.sampling.max_tokens": 3 for number in (0, 1)} | {"source": {"limit": 2}},
         lambda row: "train" in row["transcript_generation"] and row["summary_generation"],
     ),
     "chat": (SHORT, lambda row: row["num_output_tokens"] == 3),
     "extract": ({"source": {"limit": 1}}, lambda row: row["parsed"].keys() == {"city", "kilograms"}),
+    "valid_json": ({"source": {"limit": 1}}, lambda row: row["attempts"] > 1 and row["parsed"]["city"]),
     "openai_batch": ({"source": {"limit": 1}}, lambda row: "Paris" in row["generation"]),
     "steer": ({}, lambda row: row["generation"] == " " + row["word"]),
     "multiple_choice": ({}, lambda row: row["choice"] == row["right"]),
@@ -28,6 +34,14 @@ JOBS = {
         lambda row: (
             len(row["states"]) == len(row["loss_mask"]) > len(row["top_logprobs"]) == sum(row["loss_mask"])
         ),
+    ),
+    "rejection": (
+        {"source": {"limit": 1}, "stages.0.sampling.max_tokens": 2, "stages.0.retry.attempts": 2},
+        lambda row: row["sample"] == 3 and row["judge_score"] is not None,
+    ),
+    "retrieval": (
+        {},
+        lambda row: row["piece"] and row["text"].endswith("least.\n") and len(row["embedding"]),
     ),
     "embed": ({}, lambda row: len(row["embedding"]) == 384),
 }
