@@ -10,6 +10,7 @@ from tqdm import tqdm
 from omni_batch.export.summary import building_counts, summarised_errors
 from omni_batch.io.folder import Folder
 from omni_batch.plan.stored import StoredJob
+from omni_batch.plan.update import unfinished_updates
 from omni_batch.secrets import redact_values, storage_redactor
 from omni_batch.store.layout import EVERY_ROW, SUMMARY
 from omni_batch.store.lease import Holder, leases
@@ -21,10 +22,21 @@ _LINES_SHOWN = 10
 
 def job_status(path: str, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     stored = StoredJob.open("status", path, storage_options)
+    updates = unfinished_updates(stored.folder, stored.record)
+    update = _status(StoredJob(*updates[-1]), []) if updates else None
+    found = _status(stored, update["workers"] if update else [])
+    if update:
+        found |= {"update": update} | ({"status": update["status"]} if update["workers"] else {})
+    return dict(redact_values(found, storage_redactor([path], storage_options)))
+
+
+def _status(stored: StoredJob, updating: list[dict[str, Any]]) -> dict[str, Any]:
+    """The workers of an update hold leases here too."""
     folder, job, total = stored.folder, stored.record["job"], len(stored.rows)
     names = [stage["name"] for stage in job["stages"]]
     stores = [stored.store(number) for number in range(len(names))]
-    holders = [holder for holder in leases(folder) if holder.rows != EVERY_ROW]
+    elsewhere = {(worker["host"], worker["pid"]) for worker in updating}
+    holders = [h for h in leases(folder) if h.rows != EVERY_ROW and (h.host, h.pid) not in elsewhere]
     ledgers = list(map(Ledger, stores))
     stages = [ledger.progress() for ledger in ledgers]
     # A failed row stays failed in later stages, so the furthest stage begun holds the freshest causes.
@@ -43,7 +55,7 @@ def job_status(path: str, storage_options: Mapping[str, Any] | None = None) -> d
         status = summary["status"] if summary.get("status") in ("stopped", "failed") else "incomplete"
     else:
         status = summary["status"] if summary.get("status") in ("complete", "failed") else "incomplete"
-    found = {
+    return {
         "status": status,
         "message": None if workers else summary.get("message"),
         "rows": stages[-1].rows,
@@ -56,7 +68,6 @@ def job_status(path: str, storage_options: Mapping[str, Any] | None = None) -> d
         "workers": workers,
         "unattended": _uncovered(unfinished, [range(*worker["rows"]) for worker in working]),
     }
-    return dict(redact_values(found, storage_redactor([path], storage_options)))
 
 
 def describe(status: Mapping[str, Any]) -> str:
@@ -83,6 +94,8 @@ def describe(status: Mapping[str, Any]) -> str:
         "stalled", (f"{_span(w['rows'])}, process {w['pid']} on {w['host']}: {w['stalled']}" for w in stalled)
     )
     lines += _section("unfinished, with nobody at work", map(_span, status["unattended"]))
+    if "update" in status:
+        lines.append(f"run.update is {describe(status['update'])}")
     return visible("\n".join(lines))
 
 

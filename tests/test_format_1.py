@@ -87,3 +87,26 @@ def test_its_numbers_may_be_written_the_other_way(backend):
 def test_its_earlier_parts_are_in_the_counts(backend):
     summary, _ = run()
     assert [summary[key] for key in ("filtered", "truncated", "unparsed")] == [2, 1, 2]
+
+
+def test_it_grows_by_a_file_that_sorts_first(backend):
+    Path("a.jsonl").write_text('{"q": "new"}\n')
+    summary, rows = run(source={"path": ["a.jsonl", "rows.jsonl"]})
+    assert rows[:-1] == UNBROKEN and rows[-1]["q"] == "new"
+    assert (summary["status"], summary["rows_computed"]) == ("complete", 5 + 2)
+
+
+def test_appended_lines_need_one_update_since_it_holds_no_hash(backend):
+    def append(q):
+        with open("rows.jsonl", "a") as file:
+            file.write(json.dumps({"q": q}) + "\n")
+
+    append("new")
+    with pytest.raises(omni_batch.JobError, match=r"run\.update=true"):
+        run()
+    summary, rows = run(run={"update": True})
+    assert without(HASHES, rows[:-1]) == without(HASHES, UNBROKEN)
+    assert summary["rows_computed"] == 5 + 2
+    append("newer")
+    summary, grown = run()
+    assert grown[:-1] == rows and summary["rows_computed"] == 2

@@ -146,8 +146,8 @@ def resources(job: Job) -> dict[str, Any]:
 
 def _submit(plan: Plan, run_job: RunJob) -> list[Any]:
     job, cluster = plan.job, plan.job.cluster
-    beside = Path(plan.folder.local_path, LOGS, "slurm") if plan.folder.local_path else "omni_batch-slurm"
-    os.environ[JOB_VARIABLE] = packed(job)
+    beside = Path(plan.output.local_path, LOGS, "slurm") if plan.output.local_path else "omni_batch-slurm"
+    os.environ[JOB_VARIABLE] = packed(plan.given_job)
     os.environ[SETUP_VARIABLE] = "\n".join(cluster.setup)
     try:
         executor = submitit.AutoExecutor(
@@ -172,6 +172,8 @@ def _follow(plan: Plan, rows: range, tasks: Sequence[Any], meter: SharedMeter) -
     while is_active:
         time.sleep(POLL_S[plan.job.cluster.launcher])
         is_active, now = _any_active(tasks), ledger.progress(rows)
+        if now.rows < before.rows:  # the last task is moving an update into place
+            continue
         tokens = now.prompt_tokens + now.output_tokens - before.prompt_tokens - before.output_tokens
         done = now.rows - before.rows
         meter.add({"done": done, "rows": done, "errors": now.errors - before.errors, "tokens": tokens})

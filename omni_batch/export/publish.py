@@ -52,13 +52,13 @@ def _upload(api: "HfApi", name: str, output: OutputConfig, folder: Folder) -> No
         each for each in folder.entries() if each in (CARD, *DERIVED) and (is_private or each != REPORT)
     ]
     stale = {each for each in present if _is_part(each) or each in DERIVED} - {*parts, *others}
-    for place, is_last in _on_disk(folder, parts, others):
+    for place, is_first in _on_disk(folder, parts, others):
         api.upload_folder(
             repo_id=repo,
             repo_type="dataset",
             folder_path=place,
             allow_patterns=[f"{DATA}/part-*.{output.format}", *others],
-            delete_patterns=sorted(stale) if stale and is_last else None,
+            delete_patterns=sorted(stale) if stale and is_first else None,  # or rows would be there twice
             commit_message="Upload outputs of omni_batch",
         )
 
@@ -79,7 +79,7 @@ def _is_part(name: str) -> bool:
 
 
 def _on_disk(folder: Folder, parts: dict[str, int], others: list[str]) -> Iterator[tuple[Path, bool]]:
-    """Local folders that hold the files between them, and whether each is the last. The card comes last."""
+    """Local folders that hold the files between them, and whether each is the first. The card comes last."""
     if folder.local_path:
         yield folder.local_path, True
         return
@@ -97,4 +97,4 @@ def _on_disk(folder: Folder, parts: dict[str, int], others: list[str]) -> Iterat
             Path(scratch, DATA).mkdir()
             for name in batch:
                 Path(scratch, name).write_bytes(folder.read(name))
-            yield Path(scratch), batch is batches[-1]
+            yield Path(scratch), batch is batches[0]

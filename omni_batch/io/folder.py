@@ -6,6 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ TEMPORARY = f"{STATE}/tmp"  # where a file is written before it is renamed into 
 RETRY_DELAYS_S: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30, 60)
 # On these a put is atomic. Anywhere else a file is written aside and renamed.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "hf", "memory"}
+_MOVING_THREADS = 32
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _NETWORK_DISK_OUTAGE = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
 
@@ -55,6 +57,13 @@ class Folder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Folder, (self.url, self._options)
+
+    def below(self, directory: str) -> "Folder":
+        """A folder within this one, over the same connection."""
+        inner = object.__new__(Folder)
+        vars(inner).update(vars(self), _root=self._path(directory), url=f"{self.url}/{directory}")
+        inner.local_path, inner.fence = self.local_path and self.local_path / directory, lambda: None
+        return inner
 
     @contextmanager
     def without_retries(self) -> Iterator[None]:
@@ -144,6 +153,39 @@ class Folder:
 
         if names:
             self._attempt(f"delete {names[0]}", delete)
+
+    def delete_tree(self, directory: str) -> None:
+        self.delete([f"{directory}/{name}" for name in self.sizes(directory)])
+        if self.local_path:
+            shutil.rmtree(self.local_path / directory, ignore_errors=True)
+
+    def move(self, targets: Mapping[str, str]) -> None:
+        """Give files new names. Each appears whole, and no bytes pass through this machine."""
+
+        def move(name: str) -> None:
+            origin, target = self._path(name), self._path(targets[name])
+            if self.local_path:
+                _make_directory(Path(target).parent)
+                os.replace(origin, target)
+            elif self._is_object_store:
+                self._fs.cp_file(origin, target)
+            else:
+                self._make_parent(targets[name])
+                self._fs.mv(origin, target)
+
+        def attempt(name: str) -> None:
+            self._attempt(f"move {name}", partial(move, name), may_be_missing=False)
+
+        pool = ThreadPoolExecutor(_MOVING_THREADS if self._fs.async_impl else 1)
+        try:
+            list(pool.map(attempt, targets))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if self.local_path:
+            for directory in {Path(self._path(target)).parent for target in targets.values()}:
+                self._attempt("sync the moved files", partial(_sync_directory, directory))
+        elif self._is_object_store:
+            self.delete(list(targets))
 
     def sizes(self, directory: str, prefix: str = "") -> dict[str, int]:
         """The size of each file at any depth under `directory`, by its name from there, in order."""

@@ -1,7 +1,8 @@
 """What a job's first run fixes for all later runs and shards."""
 
 from omni_batch.plan.identity import result_identity
-from omni_batch.plan.make import Plan, make_plan
+from omni_batch.plan.make import make_plan
 from omni_batch.plan.models import adapter_folder
+from omni_batch.plan.plan import Plan
 
 __all__ = ["Plan", "adapter_folder", "make_plan", "result_identity"]

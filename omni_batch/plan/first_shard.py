@@ -20,8 +20,7 @@ TURNS = 3
 def turn_to_plan(job: Job) -> Iterator[None]:
     """Wait while another shard plans. It only saves work: any number may plan at once, and one plan wins."""
     with ExitStack() as held:
-        if int(job.run.shard.partition("/")[2]) > 1 and not job.run.dry_run:
-            _wait(job, held)
+        _wait(job, held)
         yield
 
 
@@ -34,10 +33,10 @@ def _wait(job: Job, held: ExitStack) -> None:
         return False
 
     is_foreign = bool(foreign_entries(folder))
-    if not job.run.overwrite if has_plan() else is_foreign:
+    if is_foreign and not has_plan():
         return
     # In a folder of its own, so that it is not taken for a lease on rows.
-    lock = Folder(f"{folder.url}/{STATE}/planning", job.output.storage_options)
+    lock = folder.below(f"{STATE}/planning")
     for _ in range(TURNS):
         with suppress(Busy):
             held.enter_context(Lease(lock, range(1)).held())

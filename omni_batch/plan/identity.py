@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 
 # The first plans of format 1 do not record this.
 _NOT_IN_EVERY_PLAN = ".function.dependencies"
+# A release that knows of no growth and no updates takes these for changes, and so leaves the folder alone.
+EDITION = "edition of the parts"
+_ROW_ORDER = "order of the source's rows"
+_FILE_ORDER = "order of the source files"
+_FILE = "source file "
 _SHOWN_CHARS = 120
 _CHANGES_SHOWN = 12
 
@@ -83,11 +88,13 @@ def settings(job: Job, source: "Source") -> FixedSettings:
         flat |= _flattened(described, f"stages.{stage.name}." if stage.name else "")
     for file in source.files:
         key, fingerprint = (
-            f"source file {redact_urls(file.name)}",
+            _FILE + redact_urls(file.name),
             f"{file.num_rows} rows, {file.fingerprint}",
         )
         flat[key] = f"{flat[key]}; {fingerprint}" if key in flat else fingerprint
-    flat["order of the source files"] = _digest([redact_urls(file.name) for file in source.files])
+    flat[_FILE_ORDER] = _digest([redact_urls(file.name) for file in source.files])
+    if source.reordering:
+        flat[_ROW_ORDER] = source.reordering
     if broken := [key for key, value in flat.items() if not is_utf8(key + _text(value))]:
         raise JobError(f"{visible(broken[0])}: the text is not UTF-8.")
     hide = redactor(job)
@@ -101,16 +108,26 @@ def changes(before: FixedSettings, after: FixedSettings) -> list[str]:
     changed = {
         key: (old[1], new[1])
         for key, (old, new) in pairs.items()
-        if old[0] != new[0] and (key in before or not key.endswith(_NOT_IN_EVERY_PLAN))
+        if old[0] != new[0] and key != EDITION and (key in before or not key.endswith(_NOT_IN_EVERY_PLAN))
     }
-    if any(key.startswith("source file ") for key in changed):
-        changed.pop("order of the source files", None)
+    if any(key.startswith(_FILE) for key in changed):
+        changed.pop(_FILE_ORDER, None)
+        changed.pop(_ROW_ORDER, None)
     lines = [
         f"{key}: was {old}, now {new}" if old != new else f"{key}: differs after {old}"
         for key, (old, new) in changed.items()
     ]
     more = len(lines) - _CHANGES_SHOWN
     return lines if more <= 0 else [*lines[:_CHANGES_SHOWN], f"and {more} more"]
+
+
+def apart_from_rows(fixed: FixedSettings) -> FixedSettings:
+    """Without the settings that change when a source grows."""
+    return {
+        key: value
+        for key, value in fixed.items()
+        if key not in (_FILE_ORDER, _ROW_ORDER, "source.limit") and not key.startswith(_FILE)
+    }
 
 
 def _prompt(stage: Stage) -> dict[str, Any]:

@@ -1,124 +1,193 @@
 """Make a job's plan, or take up the one that its output folder holds."""
 
-import json
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
-
-from blake3 import blake3
 
 from omni_batch.config import Job
 from omni_batch.errors import JobError
-from omni_batch.io.folder import Folder
+from omni_batch.io.folder import STATE, Folder
 from omni_batch.plan.first_shard import turn_to_plan
-from omni_batch.plan.hashing import HASH_VERSION, Hashing, StoredStage, version_1_stages
-from omni_batch.plan.identity import FixedSettings, changes, result_identity, settings
+from omni_batch.plan.identity import apart_from_rows, changes, settings
 from omni_batch.plan.models import pin_models
 from omni_batch.plan.output import settle_output
-from omni_batch.plan.sizing import choose_part_rows
-from omni_batch.secrets import bare_urls, redact_urls, redact_values, redacted_job
+from omni_batch.plan.plan import Plan, is_sharded, with_reuse
+from omni_batch.plan.record import Resolved, StoredPlan, edition_of, encoded, grown_record, new_record
+from omni_batch.plan.record import read_plan as read_plan
+from omni_batch.plan.stored import StoredJob
+from omni_batch.plan.update import apply_update, edition_being_applied, unfinished_updates, update_folder
 from omni_batch.sources import Source, open_source
-from omni_batch.store.layout import EVERY_ROW, FORMAT_VERSION, PLAN
-from omni_batch.store.lease import Busy, Lease, lease
-from omni_batch.store.ledger import Ledger
+from omni_batch.store.layout import DATA, EVERY_ROW, FORMAT_VERSION, PLAN, REPORT, SUMMARY
+from omni_batch.store.lease import Busy, Lease
 from omni_batch.store.ownership import clear, foreign_entries, has_rows, is_overwriting, is_unfinished
-from omni_batch.store.stage import Shape, Store
-
-StoredPlan = dict[str, Any]  # the contents of plan.json
-_RECORD_KEYS = {"digest", "rows", "job", "commits", "source", "part_rows", "settings"}
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Plan:
-    job: Job  # with hub models pinned to commits
-    source: Source
-    part_rows: int
-    folder: Folder
-    digest: str  # of the stored plan
-    version_1_stages: list[StoredStage] | None = None  # a folder keeps the hashes that it began with
-
-    def hashing(self, stage: int) -> Hashing:
-        stored = self.version_1_stages[stage] if self.version_1_stages else None
-        return Hashing.of(result_identity(self.job, self.job.stages[stage]), stored)
-
-    def store(self, stage: int) -> Store:
-        job, features = self.job, (self.source.schema.metadata or {}).get(b"huggingface")
-        shape = Shape.of(
-            self.source.num_rows, self.part_rows, vars(job.output), map(vars, job.stages), features
-        )
-        return Store(self.folder, shape, stage)
-
-    def ledger(self, stage: int) -> Ledger:
-        return Ledger(self.store(stage))
-
-    def lease(self, rows: range) -> AbstractContextManager[Lease]:
-        return lease(self.folder, rows, self._verify)
-
-    def _verify(self) -> None:
-        """Raise `JobError` if another job has taken the folder since this plan was made."""
-        if (read_plan(self.folder) or {}).get("digest") != self.digest:
-            raise JobError(
-                f"output.path: another job was started in {self.folder} while this one was starting."
-            )
+class _NeedsScan(Exception):
+    """The stored plan does not tell all about the source."""
 
 
-def make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
-    """`check` may refuse the source before anything is written or deleted. A dry run does neither."""
+def make_plan(job: Job, check: Callable[[Source], None], is_planned: bool = False) -> Plan:
+    """`check` may refuse the source before anything is written or deleted. A dry run does neither.
+
+    With `is_planned`, a stored plan is neither grown nor given an update.
+    """
     _check_counts(job)
+    if job.run.update and job.run.overwrite:
+        raise JobError("run.update keeps the answers that run.overwrite deletes. Set only one of them.")
+    planner = _Planner(job, Folder(job.output.path, job.output.storage_options), check, is_planned)
+    if job.run.dry_run or is_planned or not is_sharded(job):
+        return planner.plan()
+    with suppress(_NeedsScan):
+        return replace(planner, may_scan=False).plan()
     with turn_to_plan(job):
-        return _make_plan(job, check)
-
-
-def _make_plan(job: Job, check: Callable[[Source], None]) -> Plan:
-    folder = Folder(job.output.path, job.output.storage_options)
-
-    def resolved(known: StoredPlan) -> tuple[Source, Job, dict[str, str], FixedSettings]:
-        """With the revisions and scans that `known` holds."""
-        source = open_source(job.source, known=known.get("source"))
-        check(source)
-        pinned, commits = pin_models(settle_output(job, source), known.get("commits", {}))
-        return source, pinned, commits, settings(pinned, source)
-
-    while True:  # again if another shard stores a plan first
-        stored = _stored_plan(folder, job)
-        resumable = _resumable(folder, job, stored)
-        # A first run.overwrite asks the hub again. Repeated, it must find its own job, whatever is there now.
-        known = {} if overwrites_alone(job) and not is_overwriting(folder) else resumable
-        source, pinned, commits, current = resolved(known)
-        differences = changes(resumable["settings"], current) if resumable else []
-        if resumable and not differences:
-            return _resumed(resumable, pinned, source, folder)
-        if known and job.run.overwrite:
-            source, pinned, commits, current = resolved({})
-        record = _record(pinned, source, commits, current)
-        if stored:
-            is_stored = _replace(folder, stored, record, job, differences)
-        else:
-            is_stored = job.run.dry_run or folder.create(PLAN, _encoded(record))
-        if is_stored:
-            return Plan(pinned, source, record["part_rows"], folder, record["digest"])
+        return planner.plan()
 
 
 def overwrites_alone(job: Job) -> bool:
     """Shards start at any time and start again, so for them overwriting never deletes this same job."""
-    return job.run.overwrite and int(job.run.shard.partition("/")[2]) == 1
+    return job.run.overwrite and not is_sharded(job)
 
 
-def read_plan(folder: Folder) -> StoredPlan | None:
-    try:
-        record = json.loads(folder.read(PLAN))
-    except FileNotFoundError:
-        return None
-    except ValueError:
-        record = None
-    version = record.get("format_version") if isinstance(record, dict) else None
-    is_whole = version is not None and (version != FORMAT_VERSION or record.keys() >= _RECORD_KEYS)
-    return record if is_whole else {"format_version": None}
+@dataclass(frozen=True)
+class _Planner:
+    """Its steps return None if another shard stored a plan first."""
+
+    job: Job
+    output: Folder
+    check: Callable[[Source], None]
+    is_planned: bool
+    may_scan: bool = True
+
+    def plan(self) -> Plan:
+        while not (plan := self._attempt()):
+            pass
+        return plan
+
+    def _attempt(self) -> Plan | None:
+        job, output = self.job, self.output
+        if not job.run.dry_run and (edition := edition_being_applied(output)):
+            apply_update(output, edition)
+        stored = _stored_plan(output, job)
+        resumable = _resumable(output, job, stored)
+        updates = unfinished_updates(output, resumable) if job.run.update and resumable else []
+        earlier = [output, *(folder for folder, _ in updates)]
+        if updates and self._goes_on(updates[-1][1], found := self._resolved(updates[-1][1])):
+            plan = self._continued(*updates[-1], found)
+            return plan and plan.updating(earlier[:-1])
+
+        # A first run.overwrite asks the hub again. Repeated, it must find its own job, whatever is there now.
+        # An update is to bring the rows up to date, so it asks for the dataset, and keeps the models.
+        known = resumable
+        if overwrites_alone(job) and not is_overwriting(output):
+            known = _unpinned(known) and _unpinned(known) | {"commits": {}}
+        elif job.run.update and not self.is_planned:
+            known = _unpinned(known)
+        found = self._resolved(known)
+        if resumable and self._goes_on(resumable, found):
+            return self._continued(output, resumable, found)
+        differences = changes(resumable["settings"], found.settings) if resumable else []
+        if known and job.run.overwrite:
+            found = self._resolved({})
+        elif found.source.reordering:
+            found = self._resolved({"source": found.source.snapshot(), "commits": found.commits}, False)
+        if job.run.update and resumable and not self.is_planned and has_rows(output):
+            return self._updating([resumable, *(record for _, record in updates)], earlier, found)
+        record = new_record(found)
+        if stored:
+            is_stored = _replace(output, stored, record, job, differences)
+        else:
+            is_stored = job.run.dry_run or output.create(PLAN, encoded(record))
+        return Plan.of(record, found.job, found.source, output) if is_stored else None
+
+    def _resolved(self, known: StoredPlan, keeps_order: bool = True) -> Resolved:
+        """With the revisions and scans that `known` holds."""
+        snapshot = known["source"] | {"rows": known.get("rows")} if known else None
+        source = open_source(self.job.source, snapshot, keeps_order, self._before_scan)
+        self.check(source)
+        pinned, commits = pin_models(settle_output(self.job, source), known.get("commits", {}))
+        return Resolved(pinned, source, commits, settings(pinned, source))
+
+    def _before_scan(self) -> None:
+        if not self.may_scan:
+            raise _NeedsScan
+
+    def _goes_on(self, stored: StoredPlan, found: Resolved) -> bool:
+        """Whether this is the stored job, with at most more rows. One with no rows is simply replaced."""
+        if not changes(stored["settings"], found.settings):
+            return True
+        may_grow = found.source.has_old_rows and stored["rows"] and not self.job.run.overwrite
+        return bool(may_grow) and not changes(*map(apart_from_rows, (stored["settings"], found.settings)))
+
+    def _continued(self, folder: Folder, stored: StoredPlan, found: Resolved) -> Plan | None:
+        job, source = found.job, found.source
+        if not changes(stored["settings"], found.settings):
+            return _resumed(stored, job, source, folder)
+        gained = source.num_rows - stored["rows"]
+        if not self.is_planned:
+            try:
+                record = self._grown(folder, stored, found)
+            except Busy:
+                if not is_sharded(job):
+                    raise
+                if read_plan(folder) != stored:
+                    return None
+            else:
+                if record and gained:
+                    log.info("The source has %s new rows.", f"{gained:,}")
+                return Plan.of(record, job, source, folder) if record else None
+        if gained:
+            log.warning(
+                "The source has gained %s rows since the job began. They wait for the next run.", gained
+            )
+        source.drop_new_rows()
+        return Plan.of(stored, job, source, folder)
+
+    def _grown(self, folder: Folder, stored: StoredPlan, found: Resolved) -> StoredPlan | None:
+        record = grown_record(stored, found, StoredJob(folder, stored).ledger(-1).is_complete())
+        if self.job.run.dry_run:
+            return record
+        with Lease(self.output, EVERY_ROW).held():
+            if read_plan(folder) != stored or edition_being_applied(self.output):
+                return None
+            if (
+                record["rows"] > stored["rows"]
+            ):  # with no report, the run that completes it writes the exports
+                folder.delete([SUMMARY, REPORT])
+            folder.write(PLAN, encoded(record))
+        return record
+
+    def _updating(self, records: list[StoredPlan], earlier: list[Folder], found: Resolved) -> Plan | None:
+        """A new update, after the output and the unfinished updates, which have these records."""
+        output, edition = self.output, edition_of(records[-1]) + 1
+        folder = update_folder(output, edition)
+        # A recorded run.reuse tells later jobs that the folder holds copied answers.
+        record = new_record(replace(found, job=with_reuse(found.job, [output.url])), edition)
+
+        def is_first() -> bool:
+            stored = read_plan(output) or {}
+            return [stored, *(each for _, each in unfinished_updates(output, stored))] == records
+
+        if not self.job.run.dry_run:
+            try:
+                with Lease(output, EVERY_ROW).held():
+                    if not is_first() or edition_being_applied(output):
+                        return None
+                    folder.delete_tree(DATA)  # of an update whose plan was deleted
+                    folder.delete_tree(STATE)
+                    folder.write(PLAN, encoded(record))
+            except Busy:
+                if is_first():
+                    raise
+                return None
+        return Plan.of(record, found.job, found.source, folder).updating(earlier)
+
+
+def _unpinned(stored: StoredPlan) -> StoredPlan:
+    return stored and stored | {"source": stored["source"] | {"hub": None}}
 
 
 def _check_counts(job: Job) -> None:
@@ -166,23 +235,7 @@ def _resumed(record: StoredPlan, job: Job, source: Source, folder: Folder) -> Pl
         job = job.model_copy(update={"run": job.run.model_copy(update={"retry_errors": True})})
     elif job.run.overwrite:
         log.warning("run.overwrite: the folder holds this same job, so this shard resumes it.")
-    return Plan(job, source, record["part_rows"], folder, record["digest"], version_1_stages(record))
-
-
-def _record(job: Job, source: Source, commits: dict[str, str], current: FixedSettings) -> StoredPlan:
-    decisive = {"part_rows": choose_part_rows(job, source), "settings": current}
-    return {
-        "format_version": FORMAT_VERSION,
-        "hash_version": HASH_VERSION,
-        "digest": blake3(_encoded(decisive)).hexdigest(16),
-        "rows": source.num_rows,
-        "job": redacted_job(job),
-        "commits": commits,
-        "salts": [Hashing.of(result_identity(job, stage)).salt.hex() for stage in job.stages],
-        "media_root": source.media_root and bare_urls(source.media_root),
-        "source": redact_values(source.snapshot(), redact_urls),
-        **decisive,
-    }
+    return Plan.of(record, job, source, folder)
 
 
 def _replace(
@@ -196,7 +249,9 @@ def _replace(
     def protect_rows() -> None:
         if not job.run.overwrite and has_rows(folder):
             raise JobError(
-                f"{changed}Undo that, choose another output.path, or set run.overwrite=true to start over."
+                f"{changed}Set run.update=true to bring it up to date, computing only new and edited "
+                "requests. Or undo the change, or choose another output.path. To start over, "
+                "run.overwrite=true deletes the answers there."
             )
 
     try:
@@ -208,7 +263,7 @@ def _replace(
                 return False
             protect_rows()
             clear(folder)
-            folder.write(PLAN, _encoded(record))
+            folder.write(PLAN, encoded(record))
             return True
     except JobError as error:
         if read_plan(folder) != stored:
@@ -216,7 +271,3 @@ def _replace(
         if isinstance(error, Busy) and differences:
             raise JobError(f"{changed}{error}") from None
         raise
-
-
-def _encoded(record: StoredPlan) -> bytes:
-    return json.dumps(record).encode()

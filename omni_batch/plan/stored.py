@@ -7,7 +7,7 @@ from typing import Any, Self
 from omni_batch.config import Job
 from omni_batch.errors import JobError
 from omni_batch.io.folder import Folder
-from omni_batch.plan.make import StoredPlan, read_plan
+from omni_batch.plan.record import StoredPlan, edition_of, read_plan
 from omni_batch.store.layout import FORMAT_VERSION
 from omni_batch.store.ledger import Ledger
 from omni_batch.store.stage import Shape, Store
@@ -41,7 +41,13 @@ class StoredJob:
 
     def store(self, stage: int) -> Store:
         job = self.record["job"]
-        shape = Shape.of(self.record["rows"], self.record["part_rows"], job["output"], job["stages"])
+        shape = Shape.of(
+            self.record["rows"],
+            self.record["part_rows"],
+            job["output"],
+            job["stages"],
+            edition=edition_of(self.record),
+        )
         return Store(self.folder, shape, stage % len(job["stages"]))
 
     def ledger(self, stage: int) -> Ledger:

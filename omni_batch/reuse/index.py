@@ -16,12 +16,14 @@ from omni_batch.io.folder import Folder
 from omni_batch.pipeline.order import is_deterministic, request_digest
 from omni_batch.plan import result_identity
 from omni_batch.plan.hashing import Hashing, StoredStage, version_1_stages
-from omni_batch.plan.make import StoredPlan, read_plan
+from omni_batch.plan.record import StoredPlan, read_plan
+from omni_batch.plan.stored import StoredJob
 from omni_batch.records import Prompt
 from omni_batch.secrets import redacted_job
-from omni_batch.store.layout import CLAIMS, DATA, EVERY_ROW, FORMAT_VERSION, PLAN, STAGES
-from omni_batch.store.parts import Part, Parts
-from omni_batch.store.tables import ColumnNames, indices, run_positions
+from omni_batch.store.layout import CLAIMS, EVERY_ROW, FORMAT_VERSION, PLAN, UPDATES
+from omni_batch.store.parts import Part
+from omni_batch.store.stage import Extent, Store
+from omni_batch.store.tables import indices, run_positions
 
 KEY = np.dtype("S16")
 NO_KEY = b""  # of a row that has no request
@@ -35,8 +37,8 @@ class Origin(NamedTuple):
     folder: int  # its place in run.reuse
     serves: bool  # whether its answers are for the index's stage
     hashing: Hashing
-    parts: Parts
-    columns: ColumnNames
+    store: Store
+    is_own: bool  # it is the output folder that run.update is to replace, or lies within that
 
 
 class Index:
@@ -49,9 +51,7 @@ class Index:
             record["job"]["run"]["reuse"] or each.sizes(CLAIMS) for each, record in opened
         )
         self._origins = list(_origins(job, stage, opened))
-        self._parts = [
-            (n, part) for n, origin in enumerate(self._origins) for part in _disjoint(origin.parts)
-        ]
+        self._parts = [(n, part) for n, origin in enumerate(self._origins) for part in _holdings(origin)]
         entries = np.concatenate([np.zeros(0, ENTRY), *map(self._entries_of, range(len(self._parts)))])
         self.digest = blake3(entries.view(np.uint8).data).hexdigest(16)
         self._entries = entries[np.argsort(entries["key"], kind="stable")]
@@ -86,10 +86,10 @@ class Index:
     def read(self, number: int, names: Sequence[str]) -> pa.Table:
         """Columns of a part, named here without the prefixes that they have there."""
         origin, part = self._parts[number]
-        *_, parts, columns = self._origins[origin]
-        stored = [columns.prefix + name for name in names]
+        store = self._origins[origin].store
+        stored = [store.columns.prefix + name for name in names]
         try:
-            return parts.read(part, stored).select(stored).rename_columns(names)
+            return _read(store, part, stored).select(stored).rename_columns(names)
         except FileNotFoundError as error:
             raise RunError(f"run.reuse: {error}") from None
 
@@ -99,13 +99,17 @@ class Index:
 
     def _entries_of(self, number: int) -> np.ndarray:
         origin, part = self._parts[number]
-        *_, parts, columns = self._origins[origin]
+        store = self._origins[origin].store
+        columns = store.columns
         name = columns.prefix + "request_hash"
         try:
-            table = parts.read(part, [name])
+            table = _read(store, part, [name])
             hashes = table[name]
         except (pa.ArrowException, KeyError, FileNotFoundError, RunError) as error:
-            raise JobError(f"run.reuse: cannot read {part.name}: {error}") from None
+            place = part.name if isinstance(part, Part) else part.segments[0].name
+            raise JobError(f"run.reuse: cannot read {place}: {error}") from None
+        if not len(table):
+            return np.zeros(0, ENTRY)
         # A request's samples are together. Neighbouring branches may have made the very same request.
         runs = run_positions(
             indices(table), pc.dictionary_encode(hashes.fill_null("")).combine_chunks().indices.to_numpy()
@@ -147,7 +151,11 @@ def count_reusable(job: Job, stage: int, prompts: Sequence[Prompt]) -> int:
 def check_reuse(job: Job) -> None:
     """Raise JobError unless each folder of `run.reuse` is another job's output."""
     for url in job.run.reuse:
-        _open(job, url)
+        if _place(folder := _open(job, url)[0]) == _own_place(job):
+            raise JobError(
+                f"run.reuse: {folder} is also output.path. Set run.update=true in its place, or write the "
+                "new output to another folder."
+            )
 
 
 def _open(job: Job, url: str) -> tuple[Folder, StoredPlan]:
@@ -158,8 +166,6 @@ def _open(job: Job, url: str) -> tuple[Folder, StoredPlan]:
         record = read_plan(folder)
     except (JobError, RunError) as error:
         raise JobError(f"run.reuse: {str(error).removeprefix('output.path: ')}") from None
-    if _place(folder) == _place(Folder(output.path, output.storage_options)):
-        raise JobError(f"run.reuse: {folder} is also output.path. Write the new output to another folder.")
     if record is None:
         raise JobError(f"run.reuse: {folder} is not the output folder of a job: it has no {PLAN}.")
     if record["format_version"] != FORMAT_VERSION:
@@ -169,6 +175,10 @@ def _open(job: Job, url: str) -> tuple[Folder, StoredPlan]:
 
 def _place(folder: Folder) -> str:
     return os.path.realpath(folder.local_path) if folder.local_path else folder.url
+
+
+def _own_place(job: Job) -> str:
+    return _place(Folder(job.output.path, job.output.storage_options))
 
 
 def _keys(prompts: Sequence[Prompt | RowError], hashing: Hashing) -> np.ndarray:
@@ -188,16 +198,13 @@ def _origins(job: Job, number: int, opened: list[tuple[Folder, StoredPlan]]) -> 
     rivals = {
         n: stage for n, stage in enumerate(redacted_job(job)["stages"]) if hashings[n] == hashings[number]
     }
+    own = _own_place(job)
     for place, (folder, record) in enumerate(opened):
-        output, stages = record["job"]["output"], record["job"]["stages"]
-        for position, stage in enumerate(stages):
-            state = f"{STAGES}/{position}"
-            is_last = position == len(stages) - 1
-            directory, format = (DATA, output["format"]) if is_last else (f"{state}/parts", "arrow")
-            columns = ColumnNames.of(output["prefix"], stages)[position]
-            parts = Parts(folder, directory, f"{state}/tallies", format, columns)
+        is_own = _place(folder) == own or _place(folder).startswith(f"{own}/{UPDATES}/")
+        for position, stage in enumerate(record["job"]["stages"]):
             hashing = Hashing.of(identities[number], stage if version_1_stages(record) else None)
-            yield Origin(place, _successor(stage, position, rivals) == number, hashing, parts, columns)
+            serves = _successor(stage, position, rivals) == number
+            yield Origin(place, serves, hashing, StoredJob(folder, record).store(position), is_own)
 
 
 def _successor(earlier: StoredStage, position: int, rivals: dict[int, StoredStage]) -> int:
@@ -211,13 +218,24 @@ def _successor(earlier: StoredStage, position: int, rivals: dict[int, StoredStag
     return max(rivals, key=likeness)
 
 
-def _disjoint(parts: Parts) -> Iterator[Part]:
-    """A part that overlaps another would offer its answers twice."""
-    covered = 0
-    for part in parts.starting_in(EVERY_ROW):
+def _holdings(origin: Origin) -> Iterator[Part | Extent]:
+    """A part that overlaps another would offer its answers twice.
+
+    Another job's journal changes while that runs, so only an update reads one, whose rows it would lose.
+    """
+    store, covered = origin.store, 0
+    for part in store.parts.starting_in(EVERY_ROW):
         if part.rows.start >= covered:
             covered = part.rows.stop
             yield part
+    if origin.is_own:
+        yield from (
+            each for each in store.extents(range(store.shape.rows)) if each.segments and not each.part
+        )
+
+
+def _read(store: Store, part: Part | Extent, columns: Sequence[str]) -> pa.Table:
+    return store.parts.read(part, columns) if isinstance(part, Part) else store.unsealed(part)
 
 
 def _slots(entries: np.ndarray, origins: list[Origin]) -> tuple[np.ndarray, ...]:

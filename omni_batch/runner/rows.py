@@ -1,7 +1,7 @@
 """Computing a range of rows in this process."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from omni_batch.columns.schema import all_stage_fields, output_schema
 from omni_batch.errors import RunError
@@ -13,13 +13,16 @@ from omni_batch.runner.stage import run_stage
 from omni_batch.runner.workers import Workers, workers
 
 
-def run_rows(plan: Plan, rows: range, meter: SharedMeter, log: Log) -> None:
+def run_rows(plan: Plan, shares: Sequence[range], meter: SharedMeter, log: Log) -> None:
     """Hold these rows, and compute what is missing of them."""
-    with workers() as pool, holding(plan, rows, meter), pointing_to(log):
+    with workers() as pool, ExitStack() as held, pointing_to(log):
+        for rows in shares:
+            held.enter_context(holding(plan, rows, meter))
         if not plan.source.num_rows:
             _write_empty(plan, pool, log)
         for number in range(len(plan.job.stages)):
-            run_stage(plan, number, iter([nullcontext(Unit(number, rows))]), pool, meter, log.write)
+            for rows in shares:
+                run_stage(plan, number, iter([nullcontext(Unit(number, rows))]), pool, meter, log.write)
 
 
 @contextmanager

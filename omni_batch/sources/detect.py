@@ -28,7 +28,6 @@ FORMATS: dict[str, tuple[type[FileReader], tuple[str, ...]]] = {
     "unquoted_tsv": (UnquotedTsvReader, (".tsv",)),
     "webdataset": (WebDatasetReader, (".tar", ".tgz")),
 }
-TEXT_FORMATS = {name for name, (reader, _) in FORMATS.items() if issubclass(reader, JsonReader | CsvReader)}
 # In these, a file is a row.
 MEDIA, DOCUMENTS, TEXTS = "media", "documents", "texts"
 _DOCUMENT_SUFFIXES, _TEXT_SUFFIXES = (".pdf", ".tif", ".tiff"), (".txt", ".md", ".markdown")

@@ -55,6 +55,10 @@ class TableReader(Reader):
                         )
         self.fingerprint = digest.hexdigest(16)
 
+    def begins_with(self, num_rows: int, fingerprint: str) -> bool:
+        table = self._content.table
+        return TableReader(Batch(table.slice(0, num_rows))).fingerprint == fingerprint
+
     def scan(self, limit: int | None) -> Scan:
         return Scan(self._content.table.num_rows, self._content.table.schema)
 

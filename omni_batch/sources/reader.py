@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import pyarrow as pa
+from blake3 import blake3
 
 from omni_batch.arrow.types import without_views
 from omni_batch.sources.skipped import Skipped
@@ -27,6 +28,8 @@ class Scan:
     is_whole: bool = True  # false if it stopped at the limit
     skipped: Skipped = field(default_factory=Skipped)
     digest: str | None = None  # of the content, where that was cheap to hash
+    members: bytes = b""  # hashes of the names of a folder's files, in the order of their rows
+    metadata: tuple[str, str | None] | None = None  # the fingerprint and digest of its metadata file
 
     def mark_before(self, row: int) -> tuple[int, int]:
         return max((mark for mark in self.marks if mark[0] <= row), default=(0, 0))
@@ -46,6 +49,12 @@ class Reader(ABC):
     fingerprint: str
     declares_types = True  # false where the types are inferred from the values
     files: Sequence[StoredFile] = ()  # those that the fingerprint stands for
+    members: Sequence[StoredFile] = ()  # of a folder: the files that are its rows, or that its rows name
+    metadata: "FileReader | None" = None  # of a folder: the file that holds its rows
+
+    def arrange(self, places: Sequence[int]) -> None:
+        """Give the rows in this order of `members`. Only for a folder whose files are its rows."""
+        raise NotImplementedError
 
     def new_fingerprint(self) -> str | None:
         """The fingerprint of the file that holds the rows, if that has changed since it was listed."""
@@ -71,6 +80,11 @@ class FileReader(Reader):
     def new_fingerprint(self) -> str | None:
         current = self.file.current_fingerprint()
         return None if current == self.fingerprint else current
+
+
+def folder_fingerprint(members: Sequence[StoredFile], of_metadata: str = "") -> str:
+    versions = "\0".join(f"{file.name}\0{file.fingerprint}" for file in members)
+    return blake3(f"{of_metadata}\0{versions}".encode()).hexdigest(16)
 
 
 def blank(num_rows: int) -> pa.Table:

@@ -11,7 +11,8 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import IO, Any, TypeVar
 
 import pyarrow as pa
@@ -71,12 +72,17 @@ class StoredFile:
     name: str
     size: int
     fingerprint: str
+    modified: float = 0
+    span: range | None = None  # the bytes that reading gives, if not all
 
     @classmethod
     def from_info(cls, fs: AbstractFileSystem, info: dict[str, Any], name: str) -> "StoredFile":
         if info.get("size") is None:
             raise JobError(f"source.path: the server does not tell the size of {name}. Download it first.")
-        return cls(fs, info["name"], escaped(name), info["size"], _fingerprint(info))
+        return cls(fs, info["name"], escaped(name), info["size"], _fingerprint(info), _modified(info))
+
+    def part(self, start: int, stop: int) -> "StoredFile":
+        return replace(self, span=range(start, stop))
 
     def current_fingerprint(self) -> str:
         """Asks the storage again. Empty if the file is gone."""
@@ -126,6 +132,11 @@ def _fingerprint(info: dict[str, Any]) -> str:
     return f"{info['size']}-{version}"
 
 
+def _modified(info: dict[str, Any]) -> float:
+    time = info.get("mtime") or info.get("LastModified") or info.get("last_modified")
+    return time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else 0
+
+
 def is_utf8(text: str) -> bool:
     """False for text with half a surrogate pair, which JSON and file names can hold and Arrow cannot."""
     return text.isascii() or not _SURROGATE.search(text)
@@ -147,6 +158,7 @@ class _RetryingFile(io.RawIOBase):
 
     def __init__(self, file: StoredFile) -> None:
         self._file = file
+        self._span = range(file.size) if file.span is None else file.span
         self._handle: IO[bytes] | None = None
         self._position = 0
 
@@ -157,11 +169,11 @@ class _RetryingFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        self._position = offset + (0, self._position, len(self._span))[whence]
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        left = self._file.size - self._position
+        left = len(self._span) - self._position
         size = left if size < 0 else min(size, left)
         if size <= 0:
             return b""
@@ -189,7 +201,7 @@ class _RetryingFile(io.RawIOBase):
         if handle.seek(0, io.SEEK_END) != self._file.size:
             handle.close()
             raise FileNotFoundError("it changed after the job was planned")
-        handle.seek(self._position)
+        handle.seek(self._span.start + self._position)
         data = handle.read(size)
         if len(data) != size:
             raise OSError(f"got {len(data)} of {size} bytes")

@@ -22,9 +22,16 @@ CLAIMS = f"{STATE}/claims"
 FLAGS = f"{STATE}/flags"
 EXPORTED = f"{STATE}/exported"  # a file for each export, which holds its settings once it is whole
 OVERWRITE = f"{STATE}/overwrite"
+UPDATES = f"{STATE}/updates"  # an output folder for each unfinished run.update, named by its edition
+APPLYING = f"{STATE}/applying"  # holds the edition of the update that is being moved into place
 
 EVERY_ROW = range(10**12 - 1)
-PART_NAME = re.compile(r"part-\d{12}-\d{12}\.(parquet|arrow)")
+PART_NAME = re.compile(r"part-\d{12}-\d{12}(-v\d+)?\.(parquet|arrow)")
+
+
+def part_name(rows: range, edition: int, format: str) -> str:
+    """An update's parts have new names, so that whoever listed the old ones never reads a mix of both."""
+    return f"part-{span_name(rows)}{f'-v{edition}' if edition > 1 else ''}.{format}"
 
 
 def span_name(rows: range) -> str:

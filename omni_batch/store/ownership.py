@@ -28,7 +28,8 @@ def foreign_entries(folder: Folder) -> list[str]:
 
 def has_rows(folder: Folder) -> bool:
     """Whether any row of any stage is committed."""
-    return any(map(PART_NAME.fullmatch, folder.sizes(DATA))) or bool(folder.sizes(STAGES))
+    parts = filter(PART_NAME.fullmatch, folder.sizes(DATA))
+    return any(parse_span(name[5:]) for name in parts) or bool(folder.sizes(STAGES))
 
 
 def is_unfinished(folder: Folder, rows: int) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from omni_batch.io.folder import Folder
-from omni_batch.store.layout import PART_NAME, parse_span, span_name, span_prefix
+from omni_batch.store.layout import PART_NAME, parse_span, part_name, span_name, span_prefix
 from omni_batch.store.tables import INDEX, ColumnNames, Progress, from_stream, in_memory, to_stream
 
 
@@ -38,8 +38,9 @@ class Part(NamedTuple):
 
 class Parts:
     def __init__(
-        self, folder: Folder, directory: str, tallies: str, format: str, columns: ColumnNames
+        self, folder: Folder, directory: str, tallies: str, format: str, columns: ColumnNames, edition: int
     ) -> None:
+        self._edition = edition
         self._folder = folder
         self._directory = directory
         self._tallies = tallies
@@ -88,7 +89,7 @@ class Parts:
         else:
             encode(sink := pa.BufferOutputStream())
             data = memoryview(sink.getvalue())
-        name = f"{self._directory}/part-{span_name(rows)}.{self._format}"
+        name = f"{self._directory}/{part_name(rows, self._edition, self._format)}"
         self._folder.fence()
         if scratch:
             self._folder.upload(name, scratch)

@@ -48,6 +48,7 @@ class Shape:
     format: str  # of the last stage's parts
     stages: Sequence[ColumnNames]
     features: bytes | None = None  # the source's `datasets` metadata
+    edition: int = 1  # raised by each run.update
 
     @classmethod
     def of(
@@ -57,9 +58,11 @@ class Shape:
         output: Mapping[str, Any],
         stages: Iterable[Mapping[str, Any]],
         features: bytes | None = None,
+        edition: int = 1,
     ) -> Self:
         """From sections of a job, or of a stored plan."""
-        return cls(rows, part_rows, output["format"], ColumnNames.of(output["prefix"], stages), features)
+        columns = ColumnNames.of(output["prefix"], stages)
+        return cls(rows, part_rows, output["format"], columns, features, edition)
 
 
 class Store:
@@ -70,7 +73,7 @@ class Store:
         self.folder, self.shape = folder, shape
         self.columns = shape.stages[stage]
         self.journal = Journal(folder, f"{state}/journal", self.columns)
-        self.parts = Parts(folder, directory, f"{state}/tallies", format, self.columns)
+        self.parts = Parts(folder, directory, f"{state}/tallies", format, self.columns, shape.edition)
 
     def extents(self, rows: range) -> list[Extent]:
         """`rows`, cut at multiples of `part_rows` and at the edges of sealed parts."""
@@ -117,6 +120,11 @@ class Store:
         else:
             tables = self.journal.outcomes(extent.segments)
         return one_copy(tables, extent.rows) if tables else NO_OUTCOMES
+
+    def unsealed(self, extent: Extent) -> pa.Table:
+        """The committed rows of an extent that has segments and no part, in the order of a part's."""
+        table = one_copy(self.journal.read(extent.segments), extent.rows, self.columns.error)
+        return table.take(np.lexsort((*self.columns.order(table)[::-1], indices(table))))
 
     def missing(self, extent: Extent, retry_errors: bool) -> np.ndarray:
         """A mask over the extent's rows: true for those still to compute."""

@@ -12,6 +12,7 @@ from omni_batch.cluster import devices
 from omni_batch.cluster.slurm import resources
 from omni_batch.config.load import load_job
 from tests.cluster.jobs import ROWS, assert_each_row_once, at_work, ended, started, summary, wait_for
+from tests.stand_in import Backend
 
 SECRET = "correct-horse-battery"
 
@@ -62,8 +63,13 @@ def test_data_from_python_is_refused(job, output):
     assert not output.exists()
 
 
-def test_tasks_take_a_lambda(job, output):
+def test_tasks_take_a_lambda_and_finish_an_update(job, output):
     cluster = {"kind": "slurm", "launcher": "local"}
     wanted = "no row"  # so that no engine is loaded
-    summary = omni_batch.run(job, prompt={"function": lambda row: row["n"] == wanted}, cluster=cluster)
+    prompt = {"function": lambda row: row["n"] == wanted}
+    with pytest.MonkeyPatch.context() as patch:
+        Backend().install(patch)
+        omni_batch.run(job, prompt=prompt | {"text": "Earlier"})
+    summary = omni_batch.run(job, prompt=prompt, cluster=cluster, run={"update": True})
     assert (summary["status"], summary["filtered"]) == ("complete", ROWS)
+    assert [part.name[-11:] for part in (output / "data").iterdir()] == ["-v2.parquet"]

@@ -148,8 +148,8 @@ def test_a_remote_output_goes_up_in_batches_with_the_card_last(tmp_path, hub, mo
     plan = finished(tmp_path, path=f"memory://{tmp_path}/out")
     publish(plan)
     assert hub.files == contents(plan)
-    assert [len(paths) for paths in hub.commits[:2]] == [1, 1]
-    assert {"README.md", OLD_PART} <= set(hub.commits[2])
+    assert [len(paths) for paths in hub.commits[:2]] == [2, 1]
+    assert OLD_PART in hub.commits[0] and "README.md" in hub.commits[2]
 
 
 def test_a_failure_hides_the_token_and_is_retried(tmp_path, hub):

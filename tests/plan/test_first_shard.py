@@ -9,7 +9,7 @@ from omni_batch.errors import JobError
 from omni_batch.plan import first_shard, make_plan
 from omni_batch.plan.first_shard import turn_to_plan
 from omni_batch.sources.formats.json import JsonReader
-from tests.jobs import make_job
+from tests.jobs import make_job, work
 
 
 @pytest.fixture
@@ -43,6 +43,16 @@ def test_shards_scan_once_between_them(tmp_path, scans, request, storage, overwr
     plans = plan_together(shard_jobs(tmp_path, output, overwrite=overwrite))
     assert len(scans) == 1
     assert {(plan.digest, plan.source.num_rows) for plan in plans} == {(plans[0].digest, 24)}
+
+
+def test_shards_scan_a_new_file_once_between_them(tmp_path, scans):
+    source = {"path": str(tmp_path / "*.jsonl")}
+    jobs = [make_job(tmp_path, source=source, run={"shard": f"{n}/4"}) for n in range(4)]
+    work(make_plan(jobs[0], lambda source: None))
+    (tmp_path / "more.jsonl").write_text('{"id": 2}\n' * 8)
+    shares = [plan.shares()[-1] for plan in plan_together(jobs)]
+    assert scans == ["rows.jsonl", "more.jsonl"]
+    assert shares == [range(start, start + 2) for start in (24, 26, 28, 30)]
 
 
 def test_one_shard_takes_over_from_one_that_died(tmp_path, scans):

@@ -8,6 +8,7 @@ import io
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -23,9 +24,10 @@ DELIMITERS = ",;\t|"
 class CsvReader(FileReader):
     declares_types = False
 
-    def scan(self, limit: int | None) -> Scan:
+    def scan(self, limit: int | None, offset: int = 0) -> Scan:
+        """With `offset`, only of the rows from that byte."""
         empty_lines: list[int] = []
-        rows = self._rows(empty_lines)
+        rows = self._rows(empty_lines, offset)
         names = _names(next(rows, []))
         unnamed = [index for index, name in enumerate(names) if not name]
         num_rows, ragged, first_ragged = 0, 0, ""
@@ -46,10 +48,11 @@ class CsvReader(FileReader):
         return Scan(num_rows, schema, is_whole=num_rows != limit, skipped=Skipped(len(empty_lines), examples))
 
     def read(self, scan: Scan, start: int, schema: pa.Schema) -> Iterator[Batch]:
-        rows = self._rows([])
+        row, offset = scan.mark_before(start)
+        rows = self._rows([], offset)
         names = _names(next(rows, []))
         wanted = {name: index for index, name in enumerate(names) if name in schema.names}
-        for group in gather((cells, sum(map(len, cells))) for cells in islice(rows, start, None)):
+        for group in gather((cells, sum(map(len, cells))) for cells in islice(rows, start - row, None)):
             errors = {}
             for position, cells in enumerate(group):
                 if len(cells) != len(names):
@@ -61,13 +64,21 @@ class CsvReader(FileReader):
             }
             yield Batch(pa.table(columns) if columns else blank(len(group)), errors)
 
-    def _rows(self, empty_lines: list[int]) -> Iterator[list[str]]:
+    def _rows(self, empty_lines: list[int], offset: int) -> Iterator[list[str]]:
         """The header, then the rows. The lines of those whose cells are all empty go to `empty_lines`."""
         csv.field_size_limit(sys.maxsize)
-        with self.file.stream() as stream, io.TextIOWrapper(stream, "utf-8-sig", newline="") as text:
+        with ExitStack() as opened:
+
+            def text(start: int, encoding: str) -> Iterator[str]:
+                stream = opened.enter_context(self.file.stream(start))
+                return opened.enter_context(io.TextIOWrapper(stream, encoding, newline=""))
+
             try:
-                dialect, lines = self._dialect(text)
+                dialect, lines = self._dialect(text(0, "utf-8-sig"))
                 reader = csv.reader(lines, strict=True, **dialect)
+                if offset:
+                    yield next(cells for cells in reader if "".join(cells).strip())
+                    reader = csv.reader(text(offset, "utf-8"), strict=True, **dialect)
                 for cells in reader:
                     if "".join(cells).strip():
                         yield cells

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
-from blake3 import blake3
 
 from omni_batch.sources.cells import MEDIA
 from omni_batch.sources.formats.media_folder import FILE_NAME, FileNames
-from omni_batch.sources.reader import Batch, Scan
+from omni_batch.sources.reader import Batch, Scan, folder_fingerprint
 from omni_batch.sources.storage import StoredFile
 
 DOCUMENT = "document"
@@ -20,9 +19,8 @@ class DocumentFolderReader(FileNames):
 
     def __init__(self, files: Sequence[StoredFile], root: str) -> None:
         super().__init__(files, with_labels=False)
-        self.files, self._root = files, root
-        versions = "\0".join(f"{file.name}\0{file.fingerprint}" for file in files)
-        self.fingerprint = blake3(versions.encode()).hexdigest(16)
+        self.files = self.members = files
+        self._root, self.fingerprint = root, folder_fingerprint(files)
 
     def scan(self, limit: int | None) -> Scan:
         scan = super().scan(limit)

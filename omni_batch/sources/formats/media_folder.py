@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
-from blake3 import blake3
 
 from omni_batch.records import Modality
 from omni_batch.sources.cells import MEDIA, media_feature, modality_of
-from omni_batch.sources.reader import BATCH_ROWS, Batch, Reader, Scan
+from omni_batch.sources.reader import BATCH_ROWS, Batch, FileReader, Reader, Scan, folder_fingerprint
 from omni_batch.sources.schemas import conform, features_of, with_features
 from omni_batch.sources.skipped import Skipped
 from omni_batch.sources.storage import StoredFile
@@ -35,6 +34,10 @@ class FileNames(Reader):
         self.name = "."
         self.num_bytes = sum(file.size for file in files)
         self.fingerprint = ""
+
+    def arrange(self, places: Sequence[int]) -> None:
+        self._table, misnamed = self._table.take(places), set(self._misnamed)
+        self._misnamed = [row for row, place in enumerate(places) if place in misnamed]
 
     def scan(self, limit: int | None) -> Scan:
         return Scan(self._table.num_rows, self._table.schema)
@@ -73,8 +76,11 @@ class MediaFolderReader(Reader):
         self.num_bytes = rows.num_bytes
         self.declares_types = rows.declares_types
         self.files = [*rows.files, *media]
-        versions = "\0".join(f"{file.name}\0{file.fingerprint}" for file in media)
-        self.fingerprint = blake3(f"{rows.fingerprint}\0{versions}".encode()).hexdigest(16)
+        self.members, self.metadata = media, rows if isinstance(rows, FileReader) else None
+        self.fingerprint = folder_fingerprint(media, rows.fingerprint)
+
+    def arrange(self, places: Sequence[int]) -> None:
+        self._rows.arrange(places)
 
     def new_fingerprint(self) -> str | None:
         return self._rows.new_fingerprint()

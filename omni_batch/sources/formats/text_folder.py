@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
-from blake3 import blake3
 
-from omni_batch.sources.reader import Batch, Reader, Scan, gather
+from omni_batch.sources.reader import Batch, Reader, Scan, folder_fingerprint, gather
 from omni_batch.sources.storage import StoredFile
 
 _SCHEMA = pa.schema({"file_name": pa.string(), "text": pa.string()})
@@ -14,15 +13,18 @@ _MAX_BYTES = 1 << 30
 
 class TextFolderReader(Reader):
     def __init__(self, files: Sequence[StoredFile]) -> None:
-        self.name, self.files, self.num_bytes = ".", files, sum(file.size for file in files)
-        versions = "\0".join(f"{file.name}\0{file.fingerprint}" for file in files)
-        self.fingerprint = blake3(versions.encode()).hexdigest(16)
+        self.files = self.members = self._in_order = files
+        self.name, self.num_bytes = ".", sum(file.size for file in files)
+        self.fingerprint = folder_fingerprint(files)
+
+    def arrange(self, places: Sequence[int]) -> None:
+        self._in_order = [self.members[place] for place in places]
 
     def scan(self, limit: int | None) -> Scan:
         return Scan(len(self.files), _SCHEMA)
 
     def read(self, scan: Scan, start: int, schema: pa.Schema) -> Iterator[Batch]:
-        for files in gather((file, file.size + 4096) for file in self.files[start:]):
+        for files in gather((file, file.size + 4096) for file in self._in_order[start:]):
             texts: list[str | None] = [None] * len(files)
             errors = {}
             for place, file in enumerate(files if "text" in schema.names else ()):
