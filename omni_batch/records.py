@@ -1,7 +1,7 @@
 """What moves through the pipeline. All of it pickles, and none of it needs torch."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, Literal
 
 import pyarrow as pa
@@ -88,10 +88,22 @@ class Media:
 
 
 @dataclass(frozen=True, slots=True)
+class Speech:
+    """How to transcribe a clip."""
+
+    language: str | None = None  # by default detected
+    timestamps: bool = False
+    translates: bool = False
+    hint: str = ""  # text that the model takes to have come before the clip
+    hotwords: str | None = None
+    to_language: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     """One row's request, before any model is involved.
 
-    At most one of `messages`, `text`, `token_ids` and `embeds` is set; with none, the audio is transcribed.
+    At most one of `messages`, `text`, `token_ids`, `embeds` and `inputs` is set; with none, it is speech.
     In `messages`, a content part `{"type": "image" | "audio" | "video"}` stands for the next of `media`,
     and a content of None for an answer that is to be generated before the turns that follow it.
     """
@@ -112,3 +124,17 @@ class Prompt:
     # Further keys of a vLLM prompt: mm_processor_kwargs, cache_salt, additional_information,
     # model_intermediate_buffer, negative_prompt, negative_prompt_embeds. Arrays in them are Tensors.
     extras: dict[str, Any] | None = None
+    tool_use: dict[str, Any] | None = (
+        None  # OpenAI's tool_choice and parallel_tool_calls, if not its defaults
+    )
+    speech: Speech | None = None  # a batch line's own, over the job's
+    inputs: tuple[dict[str, Any], ...] | None = None  # to embed or score: each sample's own fields
+
+    @property
+    def is_speech(self) -> bool:
+        return self.messages is self.text is self.token_ids is self.embeds is self.inputs is None
+
+    def speech_options(self, language: str | None, timestamps: bool) -> Speech:
+        """Given the job's."""
+        own = self.speech or Speech()
+        return replace(own, language=own.language or language, timestamps=own.timestamps or timestamps)

@@ -32,6 +32,7 @@ def redactor(job: Job) -> Callable[[str], str]:
     """A function that hides this job's credentials in any text."""
     options = [job.source.storage_options, job.output.storage_options]
     known = [secret for stage in job.stages for secret in _named_secrets(stage.engine)]
+    known += [os.environ.get(name, "").strip() for stage in job.stages for name in stage.model.api_key_env]
     return storage_redactor([*job.source.path, job.output.path], [*options, known])
 
 

@@ -24,6 +24,7 @@ class Task:
     heading: str  # over a result in the report
     generates = False
     scores_tokens = False  # the prompt's own, with prompt.answer or prompt.choices
+    calls_tools = False  # its answers are parsed for tool calls
     takes_pair = False  # prompt.text with prompt.text_pair
     openai_urls: tuple[str, ...] = ()
 
@@ -55,10 +56,25 @@ class Task:
 
 class Generate(Task):
     columns, heading, generates = ("generation", "finish_reason"), "answer", True
-    openai_urls = ("/v1/chat/completions", "/v1/completions")
+    openai_urls = (
+        *("/v1/chat/completions", "/v1/completions", "/v1/responses"),
+        *("/v1/audio/transcriptions", "/v1/audio/translations"),
+    )
 
     def objection(self, model: Model) -> str | None:
         return None if model.generates else "does not generate text. Set task to embed, classify or score."
+
+
+class CallingTools(Generate):
+    """`generate`, with a tool-call parser or a server."""
+
+    calls_tools = True
+
+    def describe(self, row: Mapping[str, Any], prefix: str) -> str:
+        calls = (
+            "{name}({arguments})".format(**call["function"]) for call in row.get(prefix + "tool_calls") or ()
+        )
+        return "\n".join(filter(None, (super().describe(row, prefix), *calls)))
 
 
 class Likelihood(Task):
@@ -93,7 +109,8 @@ class Likelihood(Task):
 
 
 class Embed(Task):
-    columns, heading, openai_urls = ("embedding",), "embedded", ("/v1/embeddings",)
+    columns, heading = ("embedding",), "embedded"
+    openai_urls = ("/v1/embeddings", "/v1/score", "/v1/rerank")
 
     def objection(self, model: Model) -> str | None:
         return "is a classifier. Set task to classify or score." if model.labels else None
@@ -122,6 +139,7 @@ class Score(Task):
     """A cross-encoder reads both texts at once. With an embedding model, the score is their cosine."""
 
     columns, heading, takes_pair = ("score",), "score", True
+    openai_urls = ("/v1/score", "/v1/rerank")
 
     def objection(self, model: Model) -> str | None:
         count = len(model.labels or ())
@@ -141,6 +159,7 @@ TASKS = {
     "classify": Classify(),
     "score": Score(),
 }
+CALLING_TOOLS = CallingTools()
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:

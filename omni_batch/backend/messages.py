@@ -8,6 +8,7 @@ import msgspec
 
 from omni_batch.columns.table import Answer
 from omni_batch.config import Limits, ModelConfig, Stage
+from omni_batch.config.engine import engine_arguments
 from omni_batch.errors import RowError
 from omni_batch.hardware import engine_runs_on_cpu
 from omni_batch.records import Prompt
@@ -35,7 +36,7 @@ class EngineSpec:
         free_layers = {-1} if engine_runs_on_cpu() else set()
         return cls(
             stage.model.model_copy(update={"adapter": None}),
-            stage.engine,
+            engine_arguments(stage.engine),
             stage.kind.pools,
             frozenset(name for name, needed in switches.items() if needed) - stage.engine.keys(),
             frozenset(layer for each in stage.embeddings.values() for layer in each.layers) - free_layers,
@@ -103,6 +104,7 @@ class Work(NamedTuple):
     prompt: Prompt
     identity: str  # of its row; seeds come from this
     piece: ClipPiece | None = None  # to transcribe; by default the first
+    affinity: int = 0  # the same for requests that share a prefix or media, or else 0
 
 
 class Result(msgspec.Struct, frozen=True, gc=False):

@@ -1,4 +1,4 @@
-"""What the main loop needs of a backend. `worker.process.Worker` is the one that runs vLLM here."""
+"""What the main loop needs of a backend. `Worker` runs vLLM here, and `Endpoint` asks servers."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -33,5 +33,7 @@ class Backend(Protocol):
 
     def poll(self, timeout_s: float, expecting: bool) -> list[Report]:
         """What has come in. Raises `BackendLost`; if `expecting` results, also after a long silence."""
+
+    def wait_for_widths(self) -> Widths: ...
 
     def close(self) -> None: ...

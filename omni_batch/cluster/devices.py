@@ -26,7 +26,8 @@ class Share:
 
 def gpus_per_replica(job: Job) -> int:
     """What the widest stage needs."""
-    return 0 if engine_runs_on_cpu() else max(num_ranks(stage.engine) for stage in job.stages)
+    ranks = (num_ranks(stage.engine) for stage in job.stages if not stage.model.endpoint)
+    return 0 if engine_runs_on_cpu() else max(ranks, default=0)
 
 
 def visible_gpus() -> list[str]:

@@ -12,6 +12,7 @@ from omni_batch.config import Job
 from omni_batch.config.function import FunctionConfig, pickled_with_functions
 from omni_batch.errors import JobError
 from omni_batch.plan import Plan
+from omni_batch.remote.checks import check_endpoints
 from omni_batch.runner.shared_meter import SharedMeter
 from omni_batch.runner.workers import workers
 
@@ -20,6 +21,7 @@ _PACKAGES = {"ray": "ray", "slurm": "submitit"}
 
 def check_cluster(job: Job) -> None:
     """Refuse what cannot run, before the output folder is touched."""
+    check_endpoints(job)
     kind = job.cluster.kind
     if kind in _PACKAGES and find_spec(_PACKAGES[kind]) is None:
         raise JobError(f'cluster: {kind} needs an extra. In the checkout, run: pip install ".[{kind}]"')

@@ -11,6 +11,7 @@ from omni_batch.config import Job, Stage
 from omni_batch.config.building import Split
 from omni_batch.errors import JobError, suggest
 from omni_batch.prompts import heavy_columns, shaped_schema
+from omni_batch.prompts.rewrite import with_room_for_calls
 from omni_batch.prompts.templates import require_column
 
 # Carried beside the output's columns until they are written.
@@ -192,6 +193,7 @@ def _conversation_fields(job: Job, source: pa.Schema) -> list[pa.Field]:
             raise JobError(
                 f"output.conversation: the turns of {prompt.messages!r} have no `assistant` field."
             )
+    kind = with_room_for_calls(kind) if job.conversation_stage.kind.calls_tools else kind
     return [pa.field(job.output.prefix + job.output.conversation, kind)]
 
 

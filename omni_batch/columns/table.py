@@ -14,6 +14,7 @@ import pyarrow as pa
 from omni_batch.columns.structured import answer_type, parse_answers
 from omni_batch.config import Embedding, Job, Stage
 from omni_batch.config.engine import splits_reasoning, whole_number
+from omni_batch.prompts.rewrite import TOOL_CALLS
 from omni_batch.vectors import BFLOAT16
 
 TOKEN_BYTES = 4  # as an id, and about that as text
@@ -69,7 +70,7 @@ def _has_choices(job: Job, stage: Stage) -> bool:
 
 
 def _has_reasoning(job: Job, stage: Stage) -> bool:
-    return stage.kind.generates and splits_reasoning(stage.engine)
+    return stage.kind.generates and (splits_reasoning(stage.engine) or bool(stage.model.endpoint))
 
 
 def _may_filter(job: Job, stage: Stage) -> bool:
@@ -128,8 +129,17 @@ _CHOICE_LOGPROBS = Column(pa.list_(pa.float64()), 4 * _SMALL_BYTES, _has_choices
 _LOSS_MASK = Column(pa.list_(pa.bool_()), lambda _, __, tokens: tokens.prompt // 8, _scores_tokens, True)
 _TOKEN_LOGPROBS = Column(pa.list_(pa.float32()), _prompt_bytes, _scores_tokens, True)
 _TURNS = Column(pa.list_(_TEXT), _output_bytes, lambda _, stage: stage.prompt.regenerate == "all")
+_TOOL_CALLS = Column(TOOL_CALLS, _SMALL_BYTES, lambda _, stage: stage.kind.calls_tools)
+_SEGMENT = {"start": pa.float64(), "end": pa.float64(), "text": _TEXT}
+_DETAILED_SEGMENTS = pa.list_(pa.struct(_SEGMENT | {"tokens": _IDS, "avg_logprob": pa.float32()}))
+_SPEECH = Column(
+    pa.struct({"duration_s": pa.float64(), "language": _TEXT, "segments": _DETAILED_SEGMENTS}),
+    _output_bytes,
+    lambda _, stage: stage.kind.generates and (stage.prompt.transcribes or stage.prompt.request),
+    is_optional=True,
+)
 _SEGMENTS = Column(
-    pa.list_(pa.struct({"start": pa.float64(), "end": pa.float64(), "text": _TEXT})),
+    pa.list_(pa.struct(_SEGMENT)),
     _output_bytes,
     lambda _, stage: stage.prompt.timestamps,
     is_objects=True,
@@ -159,8 +169,9 @@ class Answer(msgspec.Struct, gc=False):
     choice_logprobs: Annotated[list[float] | None, _CHOICE_LOGPROBS] = None
     choice: Annotated[int | None, Column(pa.int32(), _SMALL_BYTES, _has_choices)] = None
     answers: Annotated[list[str | None] | None, _TURNS] = None
-    # Its tokens are among those counted for `generation`.
+    # The tokens of these two are among those counted for `generation`.
     reasoning: Annotated[str | None, Column(_TEXT, _SMALL_BYTES, _has_reasoning)] = None
+    tool_calls: Annotated[list[dict[str, Any]] | None, _TOOL_CALLS] = None
     parsed: Annotated[None, _PARSED] = None
     segments: Annotated[list[dict[str, Any]] | None, _SEGMENTS] = None
     attempts: Annotated[int | None, Column(pa.int32(), _SMALL_BYTES, lambda _, stage: stage.retry)] = None
@@ -181,6 +192,7 @@ class Answer(msgspec.Struct, gc=False):
     logprobs: Annotated[Logprobs | None, _logprobs("logprobs", "output")] = None
     prompt_logprobs: Annotated[Logprobs | None, _logprobs("prompt_logprobs", "prompt")] = None
     rendered_prompt: Annotated[str | None, Column(_TEXT, _prompt_bytes, _always, True)] = None
+    speech: Annotated[dict[str, Any] | None, _SPEECH] = None
     loss_mask: Annotated[np.ndarray | None, _LOSS_MASK] = None
     token_logprobs: Annotated[np.ndarray | None, _TOKEN_LOGPROBS] = None
     top_token_ids: Annotated[np.ndarray | None, _top_tokens(pa.int32())] = None

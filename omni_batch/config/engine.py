@@ -47,6 +47,15 @@ def splits_reasoning(engine: Options) -> bool:
     return bool(engine.get("reasoning_parser"))
 
 
+def parses_tool_calls(engine: Options) -> bool:
+    return bool(engine.get("tool_call_parser"))
+
+
+def engine_arguments(engine: Options) -> dict[str, Any]:
+    """Without the key that belongs to vLLM's server, which its engine does not know."""
+    return {key: each for key, each in engine.items() if key != "tool_call_parser"}
+
+
 def context_length(engine: Options, default: int) -> int:
     return whole_number(engine.get("max_model_len"), default)
 

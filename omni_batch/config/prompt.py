@@ -17,6 +17,8 @@ class PerRow(Section):
     """Column naming one of `model.adapters`."""
     tools: str | None = None
     """Column of tool definitions."""
+    tool_choice: str | None = None
+    """Column of values for `prompt.tool_choice`."""
     chat_template_kwargs: str | None = None
     """Column of chat-template arguments."""
     mm_processor_kwargs: str | None = None
@@ -74,6 +76,8 @@ class PromptConfig(Section):
     """Add `segments`, with their times, to a transcription."""
     tools: list[dict[str, Any]] | None = None
     """Tool definitions for the chat template."""
+    tool_choice: str | dict[str, Any] | None = None
+    """`auto`, `none`, `required`, or the function to call: its name, or OpenAI's object."""
     chat_template: str | None = None
     """A chat template to use in place of the model's."""
     chat_template_kwargs: dict[str, Any] = {}
@@ -116,7 +120,7 @@ class PromptConfig(Section):
         if self.regenerate == "all" and self.messages is None:
             raise ValueError("regenerate applies to a conversation: use it with messages.")
         is_chat = any(form is not None for form in (self.user, self.user_file, self.messages, self.request))
-        for key in ("system", "system_file", "tools", "chat_template", "chat_template_kwargs"):
+        for key in ("system", "system_file", "tools", "tool_choice", "chat_template", "chat_template_kwargs"):
             if getattr(self, key) and not is_chat:
                 raise ValueError(f"{key} applies to a chat: use it with user, messages or request.")
         for key in ("images", "audio", "video", "image_embeds", "audio_embeds", "video_embeds"):

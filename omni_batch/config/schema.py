@@ -8,21 +8,42 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from omni_batch.config.branching import Branching, branchings, stage_prefix
 from omni_batch.config.building import Export, Retry, Split
 from omni_batch.config.cluster import ClusterConfig as ClusterConfig
+from omni_batch.config.engine import parses_tool_calls
 from omni_batch.config.function import Function, FunctionConfig
 from omni_batch.config.prompt import PromptConfig as PromptConfig
 from omni_batch.config.section import Names, Section
-from omni_batch.tasks import TASKS, Task
+from omni_batch.tasks import CALLING_TOOLS, TASKS, Task
 
 
 class ModelConfig(Section):
     name: str
-    """Hub id or folder."""
+    """Hub id or folder; with `endpoint`, the name that the server knows."""
     revision: str | None = None
     """Branch, tag or commit. It is resolved once, and a resumed job keeps that commit."""
     adapters: dict[str, str] = {}
     """LoRA adapters: name to hub id or folder."""
     adapter: str | None = None
     """The adapter for rows that name none."""
+    endpoint: Names = []
+    """Base URL of an OpenAI-compatible server, or a list of them, in place of a local engine."""
+    api_key_env: Names = []
+    """Environment variable that holds the servers' key, or a list with one for each server."""
+
+    @model_validator(mode="after")
+    def _servers_are_named_safely(self) -> Self:
+        """What is found is not quoted, since it may be a key."""
+        if not all(
+            re.fullmatch(r"https?://(\[[\w:.]+\]|[\w.-]+)(:\d{1,5})?(/[^\s?#]*)?", u) for u in self.endpoint
+        ):
+            raise ValueError(
+                "endpoint should be a URL such as http://host:8000/v1, with no password or query. "
+                "Name the variable that holds a key in model.api_key_env."
+            )
+        if not all(re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) for name in self.api_key_env):
+            raise ValueError("api_key_env should be the name of an environment variable, in capitals.")
+        if len(self.api_key_env) not in (0, 1, len(self.endpoint)):
+            raise ValueError("api_key_env should name one variable, or one for each server in endpoint.")
+        return self
 
     @model_validator(mode="after")
     def _adapter_is_listed(self) -> Self:
@@ -181,7 +202,7 @@ class Stage(Section):
     """What the model does."""
     model: ModelConfig
     engine: dict[str, Any] = {}
-    """Any vLLM engine argument."""
+    """Any vLLM engine argument, or `tool_call_parser`."""
     prompt: PromptConfig
     sampling: dict[str, Any] = {}
     """Any vLLM sampling parameter or pooling parameter. `likelihood` takes only `logprobs`."""
@@ -198,6 +219,8 @@ class Stage(Section):
     @property
     def kind(self) -> Task:
         """The object for `task`."""
+        if self.task == "generate" and (self.model.endpoint or parses_tool_calls(self.engine)):
+            return CALLING_TOOLS
         return TASKS[self.task]
 
     @property
@@ -212,7 +235,10 @@ class Stage(Section):
             raise ValueError(
                 f"embeddings are captured while generating or with `likelihood`; the task is {self.task!r}."
             )
-        if self.kind.takes_pair != (self.prompt.text_pair is not None and self.prompt.text is not None):
+        if (self.prompt.tool_choice or self.prompt.per_row.tool_choice) and not self.kind.calls_tools:
+            raise ValueError("tool_choice needs `task: generate`, and engine.tool_call_parser.")
+        has_pair = self.prompt.text_pair is not None and self.prompt.text is not None
+        if self.kind.takes_pair != has_pair and not (self.kind.takes_pair and self.prompt.request):
             raise ValueError("`task: score` and prompt.text with prompt.text_pair go together.")
         if self.prompt.regenerate == "all" and (not self.kind.generates or self.sampling.get("n", 1) != 1):
             raise ValueError(

@@ -16,13 +16,15 @@ from omni_batch.engine import internals
 from omni_batch.engine.arguments import vllm_config
 from omni_batch.engine.media import encoder_column_width, encoder_width
 from omni_batch.engine.parameters import Parameters, model_for_tasks
-from omni_batch.engine.reasoning import reasoning_of
+from omni_batch.engine.parsing import parser_of
 from omni_batch.engine.render import RowRenderer, one_thread
 from omni_batch.engine.scheduler import attends_ahead
 from omni_batch.engine.speech import Transcriber
 from omni_batch.errors import JobError, RowError
 from omni_batch.omni import omni_renderer
 from omni_batch.records import Media, Prompt, Tensor
+
+_PARSER_KEYS = ("reasoning_parser", "tool_call_parser")
 
 
 def checked_renderer(launch: Launch) -> Any:
@@ -51,8 +53,8 @@ def checked_widths(renderer: Any, settings: StageSettings) -> Widths:
             )
         else:
             params.verify(model)
-    with _blaming("engine.reasoning_parser"):
-        reasoning_of(renderer, stage)
+    with _blaming(", ".join(f"engine.{key}" for key in _PARSER_KEYS if stage.engine.get(key))):
+        parser_of(renderer, stage)
     _check_prompt(renderer, settings)
     if stage.kind.scores_tokens:
         with _blaming("task"):
@@ -84,7 +86,7 @@ def _check_prompt(renderer: Any, settings: StageSettings) -> None:
             _check_takes_embeddings(renderer, settings, modality)
     if prompt.transcribes:
         with _blaming("prompt"):
-            Transcriber(renderer, prompt)
+            Transcriber(renderer, prompt.language, prompt.timestamps)
     elif any(form is not None for form in (prompt.user, prompt.user_file)):
         try:
             RowRenderer(renderer).chat(

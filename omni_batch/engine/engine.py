@@ -17,8 +17,8 @@ from omni_batch.engine.load import Load
 from omni_batch.engine.media_cache import MediaSender
 from omni_batch.engine.outputs import Outputs
 from omni_batch.engine.parameters import Parameters
+from omni_batch.engine.parsing import parser_of
 from omni_batch.engine.ranks import check_ranks_agree
-from omni_batch.engine.reasoning import reasoning_of
 from omni_batch.engine.render import Rendered
 from omni_batch.engine.scoring import TARGETS
 from omni_batch.errors import RowError, RunError
@@ -65,8 +65,8 @@ class Engine:
         stage = settings.stage
         self._captures = bool(stage.embeddings) or stage.kind.scores_tokens
         self._parameters = Parameters(self._llm.model_config, settings)
-        self._reasoning = reasoning_of(self._renderer, stage)
-        self._outputs = Outputs(self._renderer, settings, self._reasoning)
+        self._parser = parser_of(self._renderer, stage)
+        self._outputs = Outputs(self._renderer, settings, self._parser)
         # Blocks cached so far were not seen by the new capture.
         if not self._llm.reset_prefix_cache():
             raise RunError("the engine could not clear its prefix cache between stages")
@@ -135,9 +135,9 @@ class Engine:
             choice = SamplingParams(temperature=0, max_tokens=1, allowed_token_ids=slot.token_ids)
             return [(slot.question(request.pieces[0]), choice)]
         samples = self._parameters.for_row(request.sampling, request.identity)
-        if self._reasoning:
+        if self._parser:
             for params in samples:
-                self._reasoning.adjust(params, request.template_arguments)
+                self._parser.adjust(params, request.chat)
         for params in samples if self._captures else ():
             if flight.uncached or not self._shares_prefixes:
                 params.skip_reading_prefix_cache = True
@@ -166,8 +166,8 @@ class Engine:
 
     def _send(self, engine_request: Any) -> None:
         """The last step of vLLM's `add_request`, once all its checks have passed."""
-        if self._reasoning:
-            self._reasoning.inform(engine_request, self._sending.template_arguments)
+        if self._parser:
+            self._parser.inform(engine_request, self._sending.chat)
         try:
             self._media.strip(engine_request.mm_features or [])
             self._to_core(engine_request)

@@ -1,5 +1,6 @@
 """From vLLM's outputs for the pieces of one sample to that sample's answer."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,20 @@ from omni_batch.columns.table import Answer
 from omni_batch.engine.likelihood import read_scores
 from omni_batch.engine.media import encoder_column_width, encoder_width
 from omni_batch.engine.parameters import model_for_tasks
-from omni_batch.engine.reasoning import Arguments, Reasoning
+from omni_batch.engine.parsing import Parser
 from omni_batch.engine.render import Rendered
 from omni_batch.engine.speech import transcript
 from omni_batch.engine.timestamps import TIMESTAMP, segments
 from omni_batch.errors import RowError
+from omni_batch.records import Speech
+
+_LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
 
 
 class Outputs:
-    def __init__(self, renderer: Any, settings: StageSettings, reasoning: Reasoning | None) -> None:
+    def __init__(self, renderer: Any, settings: StageSettings, parser: Parser | None) -> None:
         self._renderer, self._stage, self._include = renderer, settings.stage, settings.include
-        self._reasoning, self._model = reasoning, model_for_tasks(renderer.model_config)
+        self._parser, self._model = parser, model_for_tasks(renderer.model_config)
 
     def answer(
         self, outputs: list[Any], captures: list[dict[str, Any]], params: Any, request: Rendered
@@ -31,21 +35,16 @@ class Outputs:
             answer = read_scores(request.scored, captures, self._stage.top_k, self._include, tokenizer)
             captures = captures[answer.choice :][:1]  # with embeddings, each choice has a request
         else:
-            answer = self._read(outputs, params, request.template_arguments)
-        if self._stage.prompt.timestamps:
-            answer.segments = segments(
-                self._renderer.tokenizer, outputs[0].outputs[0].token_ids, *request.times
-            )
-            answer.generation = TIMESTAMP.sub("", answer.generation or "").strip()
-        if self._stage.embeddings and self._stage.prompt.transcribes:
+            answer = self._read(outputs, params, request)
+        if self._stage.embeddings and request.speech:
             answer.embeddings = captures[0]  # to be finished once all of the clip's pieces are in
         elif self._stage.embeddings:
             answer.embeddings = {name: self._embedding(name, captures) for name in self._stage.embeddings}
         return answer
 
-    def _read(self, outputs: list[Any], params: Any, arguments: Arguments) -> Answer:
+    def _read(self, outputs: list[Any], params: Any, request: Rendered) -> Answer:
         generates = self._stage.kind.generates
-        answer = self._generated(outputs[0], params, arguments) if generates else self._pooled(outputs)
+        answer = self._generated(outputs[0], params, request) if generates else self._pooled(outputs)
         answer.num_prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
         if "prompt_token_ids" in self._include:
             answer.prompt_token_ids = [token for output in outputs for token in output.prompt_token_ids]
@@ -69,16 +68,20 @@ class Outputs:
             raise RowError("engine", f"embedding {name!r}: this model's encoder is not {width} wide")
         return np.pad(item, [(0, 0)] * (item.ndim - 1) + [(0, width - item.shape[-1])])
 
-    def _generated(self, output: RequestOutput, params: SamplingParams, arguments: Arguments) -> Answer:
+    def _generated(self, output: RequestOutput, params: SamplingParams, request: Rendered) -> Answer:
         (sample,) = output.outputs
         if sample.finish_reason == "error":
             raise RowError("engine", "the engine could not finish the request; its log says why")
-        text, reasoning, token_ids = sample.text, None, list(sample.token_ids)
-        if self._stage.prompt.transcribes:
-            text = transcript(self._renderer.model_config, text)
-        if self._reasoning:
-            reasoning, text = self._reasoning.split(text, token_ids, output.prompt_token_ids, arguments)
-        answer = Answer(text, sample.finish_reason, reasoning=reasoning, num_output_tokens=len(token_ids))
+        token_ids = list(sample.token_ids)
+        answer = Answer(sample.text, sample.finish_reason, num_output_tokens=len(token_ids))
+        if request.speech:
+            self._read_speech(answer, output, request.speech, request.times)
+        if self._parser:
+            answer.reasoning, answer.generation, answer.tool_calls = self._parser.parse(
+                answer.generation or "", token_ids, output.prompt_token_ids, request.chat
+            )
+            if answer.tool_calls and answer.finish_reason == "stop" and not request.chat.names_a_function:
+                answer.finish_reason = "tool_calls"
         if "output_token_ids" in self._include:
             answer.output_token_ids = token_ids
         if "logprobs" in self._include:
@@ -88,6 +91,27 @@ class Outputs:
                 output.prompt_token_ids, output.prompt_logprobs, params.prompt_logprobs
             )
         return answer
+
+    def _read_speech(
+        self, answer: Answer, output: RequestOutput, speech: Speech, times: tuple[float, float]
+    ) -> None:
+        (sample,), tokenizer = output.outputs, self._renderer.tokenizer
+        answer.generation = transcript(self._renderer.model_config, sample.text)
+        if speech.timestamps:
+            chosen = zip(sample.token_ids, sample.logprobs or (), strict=False)
+            logprobs = [candidates[token].logprob for token, candidates in chosen]
+            answer.segments = segments(tokenizer, sample.token_ids, *times, logprobs)
+            answer.generation = TIMESTAMP.sub("", answer.generation).strip()
+        if "speech" in self._include:
+            heard = _LANGUAGE_TOKEN.search(
+                tokenizer.decode(output.prompt_token_ids, skip_special_tokens=False)
+            )
+            language = speech.language or (heard and heard[1])
+            answer.speech = {
+                "duration_s": times[1] - times[0],
+                "language": language,
+                "segments": answer.segments,
+            }
 
     def _pooled(self, outputs: list[PoolingRequestOutput]) -> Answer:
         if errors := [output.error for output in outputs if output.error]:

@@ -4,13 +4,13 @@ from functools import cache
 from typing import Any
 
 import msgspec
-from blake3 import blake3
 from vllm import PoolingParams, SamplingParams
 from vllm.config import ModelConfig
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from omni_batch.backend.messages import StageSettings
+from omni_batch.backend.seeds import sample_seed
 from omni_batch.engine.arguments import typed_options
 from omni_batch.tasks import Model
 
@@ -55,9 +55,7 @@ class Parameters:
         samples = [SamplingParams(**options | fixed) for _ in range(options.get("n", 1))]
         for index, params in enumerate(samples):
             if params.seed is not None:
-                is_own = own is not None and "seed" in own
-                seed = params.seed + index if is_own else _row_seed(params.seed, identity, index)
-                params.seed = seed % 2**63
+                params.seed = sample_seed(params.seed, "seed" in (own or ()), identity, index)
         return samples
 
     def _checked(self, base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -88,10 +86,6 @@ def model_for_tasks(config: ModelConfig) -> Model:
     labels = config.hf_config.id2label if has_labels(config) else None
     generates = config.runner_type == "generate"
     return Model(config.model, generates, labels, 1 if generates or labels else config.embedding_size)
-
-
-def _row_seed(seed: int, identity: str, sample: int) -> int:
-    return int.from_bytes(blake3(f"{seed}:{identity}:{sample}".encode()).digest(8))
 
 
 @cache

@@ -28,6 +28,7 @@ from omni_batch.engine.loss_mask import as_written
 from omni_batch.engine.media import MediaLoader
 from omni_batch.engine.media_checks import ClipCheck, check_placeholders
 from omni_batch.engine.parameters import has_labels
+from omni_batch.engine.parsing import Chat
 from omni_batch.engine.pixel_layout import convert_layouts_with_opencv
 from omni_batch.engine.short_texts import tokenized_together
 from omni_batch.engine.speech import LanguageSlot, Transcriber
@@ -36,7 +37,7 @@ from omni_batch.errors import RowError, suggest
 from omni_batch.media.allowance import Allowance
 from omni_batch.omni.payload import from_raw_bytes, raw_bytes, to_torch, unpack
 from omni_batch.omni.renderer import PAYLOAD_KEYS
-from omni_batch.records import Prompt
+from omni_batch.records import Prompt, Speech
 
 MAX_MESSAGE_CHARS = 600  # a processor's error can quote the row's pixels
 
@@ -62,7 +63,8 @@ class Rendered(msgspec.Struct, gc=False):
     times: tuple[float, float] = (0, 0)  # of a piece within its recording
     remaining: list[ClipPiece] = field(default_factory=list)  # of a long clip, after this first piece
     scored: Scored | None = None
-    template_arguments: dict[str, Any] | None = None
+    chat: Chat = Chat()
+    speech: Speech | None = None
     num_bytes: int = 0  # of one sample, without its media
     samples: int = 1
     media_bytes: dict[str, int] = field(default_factory=dict)  # by each item's hash
@@ -128,10 +130,11 @@ class RowRenderer:
         # Truncation leaves at least half of the context, so it never has to cut these.
         context = self._context() if settings.stage.prompt.truncate else self._model.max_model_len
         self._tokenized = tokenized_together(self._renderer, works, context // 2)
-        for request_id, prompt, identity, piece in works:
+        for request_id, prompt, identity, piece, _ in works:
             adapter = prompt.adapter or settings.stage.model.adapter
             request = Rendered(request_id, identity, prompt.sampling, adapter, prompt.priority)
-            request.template_arguments = prompt.chat_template_kwargs
+            if prompt.chat_template_kwargs or prompt.tools:
+                request.chat = Chat.of(prompt)
             try:
                 if settings.stage.kind.scores_tokens:
                     self._fill_to_score(request, settings, prompt)
@@ -164,7 +167,9 @@ class RowRenderer:
         if prompt.tools:
             arguments["tools"] = prompt.tools
         return ChatParams(
-            chat_template=template, chat_template_kwargs=arguments | (prompt.chat_template_kwargs or {})
+            chat_template=template,
+            chat_template_kwargs=arguments | (prompt.chat_template_kwargs or {}),
+            tool_choice=(prompt.tool_use or {}).get("tool_choice"),
         )
 
     def _check_template(self, template: str | None, prompt: Prompt) -> None:
@@ -186,7 +191,7 @@ class RowRenderer:
         extras = dict(prompt.extras or {})
         if "mm_processor_kwargs" in extras:
             extras["mm_processor_kwargs"] = unpack(extras["mm_processor_kwargs"])
-        if config.transcribes:
+        if prompt.is_speech:
             self._transcription(request, settings, prompt, clip_piece, extras)
             return
         prompt = shortened(prompt, self._renderer.tokenizer, self._model.max_model_len, config.truncate)
@@ -224,8 +229,9 @@ class RowRenderer:
         self, request: Rendered, settings: StageSettings, prompt: Prompt, piece: ClipPiece | None, extras: Any
     ) -> None:
         config = settings.stage.prompt
-        if (key := (config.language, config.timestamps)) not in self._transcribers:
-            self._transcribers[key] = Transcriber(self._renderer, config, self._allowance)
+        request.speech = speech = prompt.speech_options(config.language, config.timestamps)
+        if (key := (speech.language, speech.timestamps)) not in self._transcribers:
+            self._transcribers[key] = Transcriber(self._renderer, *key, self._allowance)
         transcriber = self._transcribers[key]
         if piece is None:
             piece, *request.remaining = transcriber.split(prompt, settings.limits)

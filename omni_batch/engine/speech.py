@@ -15,14 +15,14 @@ from vllm.multimodal.audio import split_audio
 from vllm.renderers.inputs.preprocess import extract_target_prompt, parse_model_prompt
 
 from omni_batch.backend.messages import ClipPiece
-from omni_batch.config import Limits, PromptConfig
+from omni_batch.config import Limits
 from omni_batch.engine import timestamps
 from omni_batch.engine.media import MediaLoader
 from omni_batch.engine.media_checks import check_placeholders
 from omni_batch.errors import RowError
 from omni_batch.media.allowance import Allowance
 from omni_batch.media.decode import decode_audio
-from omni_batch.records import Media, Prompt
+from omni_batch.records import Media, Prompt, Speech
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +43,11 @@ class LanguageSlot:
 
 
 class Transcriber:
-    def __init__(self, renderer: Any, prompt: PromptConfig, allowance: Allowance | None = None) -> None:
-        language, self._has_timestamps = prompt.language, prompt.timestamps
-        if prompt.timestamps:
+    def __init__(
+        self, renderer: Any, language: str | None, has_timestamps: bool, allowance: Allowance | None = None
+    ) -> None:
+        self._has_timestamps = has_timestamps
+        if has_timestamps:
             timestamps.check_has_timestamps(renderer.tokenizer)
         self._loader = MediaLoader(renderer, allowance)
         self._renderer, self._model = renderer, renderer.model_config
@@ -88,9 +90,20 @@ class Transcriber:
     ) -> dict[str, Any]:
         media = prompt.media[piece.clip]
         samples = self._samples(media, limits)[piece.start : piece.stop]
-        raw = self._class.get_generation_prompt(
-            SpeechToTextParams(samples, self._config, self._model, self._language)
+        speech = prompt.speech or Speech()
+        if speech.translates and self._english_only:
+            raise RowError("validate", f"{self._model.model} knows only English, and does not translate.")
+        params = SpeechToTextParams(
+            samples,
+            self._config,
+            self._model,
+            self._language,
+            hotwords=speech.hotwords,
+            task_type="translate" if speech.translates else "transcribe",
+            request_prompt=speech.hint,
+            to_language=speech.to_language and self._class.validate_language(speech.to_language),
         )
+        raw = self._class.get_generation_prompt(params)
         if self._english_only:  # vLLM writes tokens that these models were never trained on
             decoder = raw["decoder_prompt"]
             decoder["prompt"] = decoder["prompt"].replace("<|en|><|transcribe|>", "")

@@ -40,6 +40,19 @@ def decode_image(media: Media, limits: Limits, reserve: Reserve = unlimited) -> 
 
     from omni_batch.media.shared_image import SharedImage
 
+    image = upright_image(media, limits, reserve, open_image)
+    with content_of(media):
+        return SharedImage(convert_image_mode(image, "RGB"))
+
+
+def upright_image(
+    media: Media,
+    limits: Limits,
+    reserve: Reserve = unlimited,
+    open_image: Callable[..., Image.Image] = Image.open,
+) -> Image.Image:
+    """With eight bits a channel. It needs no vLLM."""
+
     def check_size(width: int, height: int) -> None:
         check_pixels(width, height, limits)
         reserve(4 * width * height)
@@ -67,7 +80,7 @@ def decode_image(media: Media, limits: Limits, reserve: Reserve = unlimited) -> 
                 image = Image.fromarray(to_uint8(np.asarray(image).clip(0, 65535).astype(np.uint16)))
         if image.mode == "RGB" and image.has_transparency_data:
             image = image.convert("RGBA")
-        return SharedImage(convert_image_mode(image, "RGB"))
+        return image
 
 
 def decode_audio(

@@ -56,9 +56,10 @@ class Groups:
 
     def work(self, request: Request, identity: str) -> Work:
         if request.id not in self._asked:
-            return Work(request.id, request.valid_prompt, identity)
-        _, step = self._asked[request.id]
-        return Work(request.id, step.prompt, identity + step.seed_suffix, step.piece)
+            return Work(request.id, request.valid_prompt, identity, None, request.affinity)
+        group, step = self._asked[request.id]
+        affinity = group.row.affinity or hash(identity)  # a row's turns and tries share a prefix
+        return Work(request.id, step.prompt, identity + step.seed_suffix, step.piece, affinity)
 
     def advance(self, answered: Finished) -> Finished:
         """The rows that are whole or have failed. The others' next requests go into `waiting`."""

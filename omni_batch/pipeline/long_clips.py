@@ -36,6 +36,10 @@ def _joined(stage: Stage, pieces: Sequence[Answer]) -> Answer:
     for name in COLUMNS:
         if isinstance(getattr(answer, name), list):  # token ids, logprobs and segments
             setattr(answer, name, [item for piece in pieces for item in getattr(piece, name)])
+    if first := pieces[0].speech:
+        durations = [(piece.speech or {})["duration_s"] for piece in pieces]
+        seconds = None if None in durations else sum(durations)
+        answer.speech = first | {"duration_s": seconds, "segments": answer.segments}
     answer.embeddings = {
         name: finished_embedding(name, embedding, [(piece.embeddings or {})[name] for piece in pieces])
         for name, embedding in stage.embeddings.items()

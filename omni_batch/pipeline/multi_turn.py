@@ -24,6 +24,11 @@ def turn_by_turn(prompt: Prompt, seed_suffix: str = "") -> Steps:
         turns += result.samples
         if (place := _first_open(prompt)) is None:
             return Result(result.request_id, [_merged(turns)])
+        if turns[-1].tool_calls:
+            cause = (
+                f"answer {len(turns)} is a tool call, and the conversation has no result of it to go on from."
+            )
+            return Result(result.request_id, error=RowError("validate", cause))
         prompt = _filled(prompt, place, turns[-1].generation or "")
 
 
@@ -33,7 +38,10 @@ def next_request(prompt: Prompt) -> Prompt:
         return prompt
     messages = prompt.messages[:place]
     parts = [part for each in messages if isinstance(each["content"], list) for part in each["content"]]
-    return replace(prompt, messages=messages, media=prompt.media[: sum("text" not in part for part in parts)])
+    media = prompt.media[: sum("text" not in part for part in parts)]
+    # A call is forced on the last turn only.
+    tool_use = prompt.tool_use if (prompt.tool_use or {}).get("tool_choice") == "none" else None
+    return replace(prompt, messages=messages, media=media, tool_use=tool_use)
 
 
 def _first_open(prompt: Prompt) -> int | None:

@@ -49,6 +49,7 @@ class Request:
     )
     id: int = field(default_factory=_request_ids.__next__)
     result_bytes: int = 0  # in memory, once there is a result
+    affinity: int = 0  # as a `Work` has it
 
     @property
     def valid_prompt(self) -> Prompt:
@@ -62,8 +63,11 @@ def request_digest(prompt: Prompt, salt: bytes) -> tuple[str, int]:
     media = [(each.modality, each.digest or each.location, each.is_embedding) for each in prompt.media]
     parts = (prompt.messages, prompt.text, prompt.token_ids, prompt.embeds, prompt.text_pair, media)
     options = (prompt.tools, prompt.chat_template_kwargs, prompt.sampling, prompt.adapter, prompt.extras)
-    scored = () if prompt.continuations is None else (prompt.continuations,)  # stored hashes stay valid
-    encoded = msgspec.msgpack.encode((parts, options, *scored), enc_hook=repr)
+    # Later fields are left out where they are unset, so that stored hashes stay valid.
+    later: tuple[Any, ...] = () if prompt.continuations is None else (prompt.continuations,)
+    if prompt.tool_use or prompt.speech or prompt.inputs:
+        later += (prompt.tool_use, prompt.speech, prompt.inputs)
+    encoded = msgspec.msgpack.encode((parts, options, *later), enc_hook=repr)
     digest = blake3(salt).update(encoded).hexdigest(16)
     if prompt.graded_on:  # the first half stays that of the prompt alone, which is all that an export knows
         digest = digest[:16] + blake3((digest + prompt.graded_on).encode()).hexdigest(8)
@@ -237,9 +241,12 @@ def _sharing_work(requests: list[Request]) -> list[list[Request]]:
         shared = [name for name in map(_name, prompt.media) if uses[name] > 1] if prompt.media else None
         key = (prompt.priority, prompt.adapter, *(shared or [text[:head]]))
         groups.setdefault(key, []).append(request)
-    for group in groups.values():
+    for key, group in groups.items():
         if len(group) > 1:
             group.sort(key=_text)
+            affinity = hash(key)
+            for request in group:
+                request.affinity = affinity
     return list(groups.values())
 
 
@@ -253,7 +260,8 @@ def _text(request: Request) -> str:
     names = map(_name, prompt.media)
     if prompt.messages is None:
         tokens = "".join(chr(token % 0xD000) * 4 for token in prompt.token_ids or ())
-        return "".join(names) + (prompt.text or tokens)
+        first = prompt.inputs[0].get("text", "") if prompt.inputs else ""
+        return "".join(names) + (prompt.text or tokens or first)
     pieces = []
     for message in prompt.messages:
         if isinstance(content := message.get("content") or "", str):

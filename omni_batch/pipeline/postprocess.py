@@ -12,7 +12,7 @@ from omni_batch.columns.table import Widths
 from omni_batch.config import Job, Stage
 from omni_batch.errors import RowError
 from omni_batch.functions import RowFunction
-from omni_batch.prompts.rewrite import with_answers
+from omni_batch.prompts.rewrite import with_answers, with_room_for_calls
 from omni_batch.records import Filtered
 from omni_batch.secrets import redactor
 
@@ -57,15 +57,20 @@ def _written_back(job: Job, columns: Arrays) -> tuple[pa.Array, dict[int, RowErr
     in_sequence = stage.prompt.regenerate == "all"
     answers = columns[job.prefix(stage) + ("answers" if in_sequence else "generation")].to_pylist()
     cells, causes = to_python(columns[CONVERSATION]), {}
+    kind, calls = columns[CONVERSATION].type, [None] * len(cells)
+    if stage.kind.calls_tools:
+        kind, calls = with_room_for_calls(kind), columns[job.prefix(stage) + "tool_calls"].to_pylist()
     for place, is_answered in enumerate(_answered(job, columns).tolist()):
         given = answers[place] if in_sequence else [answers[place]]
         try:
             cells[place] = (
-                with_answers(cells[place], given) if is_answered and answers[place] is not None else None
+                with_answers(cells[place], given, calls[place], isinstance(kind, pa.JsonType))
+                if is_answered and answers[place] is not None
+                else None
             )
         except Exception as error:  # the cell may be of any shape
             cells[place], causes[place] = None, f"the cell is not a conversation: {error}"
-    array, misfits = to_arrow(cells, columns[CONVERSATION].type)
+    array, misfits = to_arrow(cells, kind)
     return array, {
         at: RowError("read", f"output.conversation: {why}") for at, why in (causes | misfits).items()
     }

@@ -12,7 +12,7 @@ from omni_batch.config import Job, Stage
 from omni_batch.config.engine import deciding_answers
 from omni_batch.errors import JobError
 from omni_batch.functions import describe
-from omni_batch.plan.models import model_identity
+from omni_batch.plan.models import model_identity, served_identity
 from omni_batch.secrets import redact_urls, redactor
 from omni_batch.sources.storage import is_utf8
 from omni_batch.text import visible
@@ -41,7 +41,7 @@ def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
     identity: dict[str, Any] = {
         "task": stage.task,
         "model": {
-            "name": model_identity(model.name, model.revision),
+            "name": served_identity(model) if model.endpoint else model_identity(model.name, model.revision),
             "adapters": {label: model_identity(place) for label, place in model.adapters.items()},
             "adapter": model.adapter,
         },

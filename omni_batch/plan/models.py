@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
-from omni_batch.config import Job, Stage
+from omni_batch.config import Job, ModelConfig, Stage
 from omni_batch.errors import JobError
 from omni_batch.secrets import redact
 
@@ -38,6 +38,8 @@ def pin_models(job: Job, known: Mapping[str, str]) -> tuple[Job, dict[str, str]]
 
     def pinned(stage: Stage) -> Stage:
         model = stage.model
+        if model.endpoint:
+            return stage
         adapters = {}
         for label, place in model.adapters.items():
             name, _, revision = (place, "", "") if _is_on_disk(place) else place.partition("@")
@@ -75,6 +77,11 @@ def model_identity(name: str, revision: str | None = None) -> str:
             except (OSError, ValueError) as error:
                 raise JobError(f"model: cannot read {file}: {error}.") from None
     return f"files {digest.hexdigest(16)}"
+
+
+def served_identity(model: ModelConfig) -> str:
+    """A server's model is known by its name alone, so that the servers may change from run to run."""
+    return f"served {model.name}" + (f"@{model.revision}" if model.revision else "")
 
 
 def _is_on_disk(name: str) -> bool:

@@ -38,11 +38,13 @@ def _embedded_columns(job: Job, source: Source, kept: list[str]) -> set[str]:
 
 
 def _asked_for(source: Source) -> list[str]:
-    """Logprobs cost time, so they get a column only if some line of the batch file asks for them."""
+    """Optional columns that some line of the batch file needs for its response."""
     asked = set()
-    for batch in source.read(range(source.num_rows), ["body"]):
+    for batch in source.read(range(source.num_rows), ["url", "body"]):
         bodies = batch.table["body"].cast(pa.string())
         asked |= {
             name for name, ask in _ASKS.items() if pc.any(pc.match_substring_regex(bodies, ask)).as_py()
         }
+        if pc.any(pc.starts_with(batch.table["url"], "/v1/audio/tran")).as_py():
+            asked.add("speech")
     return sorted(asked)

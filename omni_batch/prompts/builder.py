@@ -15,7 +15,9 @@ from omni_batch.functions import RowFunction
 from omni_batch.functions.guard import each_row
 from omni_batch.media import cells
 from omni_batch.media.identity import UuidLedger
+from omni_batch.prompts.batch_lines import read_line
 from omni_batch.prompts.conversations import before_last_answer, earlier_answers, read_conversation
+from omni_batch.prompts.openai import checked_tool_use
 from omni_batch.prompts.placement import Items, place_media
 from omni_batch.prompts.requests import ARRAY_KEYS, Fields, read_request, read_token_ids
 from omni_batch.prompts.templates import Template, read_template, refuse_single_braces, require_column
@@ -35,6 +37,7 @@ _PER_ROW_TYPES = {
     "sampling": dict,
     "adapter": str,
     "tools": list,
+    "tool_choice": object,
     "chat_template_kwargs": dict,
     "mm_processor_kwargs": dict,
     "cache_salt": object,
@@ -54,7 +57,7 @@ class PromptBuilder:
         """`timeout_s` is the time that a template or the function may take over one row."""
         self._keeps_answer = task.scores_tokens and not config.has_continuations
         self.columns: list[str] = []
-        self._timeout_s = timeout_s
+        self._timeout_s, self._task = timeout_s, task
         self._templates: list[Template] = []
         self._config, self._schema, self._limits = config, shaped_schema(config, schema), limits
         self._uuids = UuidLedger()
@@ -134,6 +137,9 @@ class PromptBuilder:
             self._add_row_settings(fields, row)
         if self._config.tools and not fields.get("tools"):
             fields["tools"] = self._config.tools
+        if "tool_use" in fields or self._config.tool_choice:
+            use = {"tool_choice": self._config.tool_choice} | fields.get("tool_use", {})
+            fields["tool_use"] = checked_tool_use(use, fields.get("tools"), self._task.calls_tools)
         if self._config.chat_template_kwargs:
             own = fields.get("chat_template_kwargs") or {}
             fields["chat_template_kwargs"] = self._config.chat_template_kwargs | own
@@ -181,6 +187,8 @@ class PromptBuilder:
         template_kwargs = fields.get("chat_template_kwargs", {}) | own.get("chat_template_kwargs", {})
         if "chat_template" in template_kwargs or "tokenize" in template_kwargs:
             raise RowError("read", "a row cannot set `tokenize` or bring its own chat template.")
+        if own.get("tool_choice"):
+            fields["tool_use"] = fields.get("tool_use", {}) | {"tool_choice": own["tool_choice"]}
         fields.update(
             extras=extras or None,
             sampling=sampling or None,
@@ -213,8 +221,20 @@ class PromptBuilder:
         if config.embeds is not None:
             return self._structured_column("embeds", config.embeds, _read_embeds, arrays=True)
         if config.request is not None:
-            return self._structured_column("request", config.request, read_request, arrays=ARRAY_KEYS)
+            return self._reader_of_request(config.request)
         return lambda row: {}
+
+    def _reader_of_request(self, name: str) -> Callable[[Row], Fields]:
+        task = self._task
+        is_batch_file = name == "body" and {"custom_id", "url"} <= {*self._schema.names}
+        if not (is_batch_file and task.openai_urls):
+            if task.takes_pair and self._config.text_pair is None:
+                read = functools.partial(read_line, url="/v1/score", task=task)
+            else:
+                read = functools.partial(read_request, takes_several=task.pools)
+            return self._structured_column("request", name, read, arrays=ARRAY_KEYS)
+        url, body = self._column("request", "url"), self._structured_column("request", name, None, ARRAY_KEYS)
+        return lambda row: body.parsed(row, functools.partial(read_line, url=url(row), task=task))
 
     def _reader_of_continuations(self) -> Callable[[Row], tuple[str, ...]] | None:
         choices = self._config.choices
@@ -245,7 +265,7 @@ class PromptBuilder:
         return self._structured_column(key, name, functools.partial(read, modality=modality), arrays=True)
 
     def _structured_column(
-        self, key: str, name: str, parse: Callable[[Any], Any], arrays: bool | frozenset[str] = False
+        self, key: str, name: str, parse: Callable[[Any], Any] | None, arrays: bool | frozenset[str] = False
     ) -> Column:
         column = self._column(key, name, parse, arrays)
         kind = self._schema.field(name).type

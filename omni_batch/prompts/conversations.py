@@ -115,7 +115,7 @@ def _read_openai(turn: Turn) -> list[Message]:
     message |= {key: expect(turn[key], kind, key) for key, kind in _MESSAGE_KEYS.items() if key in turn}
     calls = expect(turn.get("tool_calls"), list, "tool_calls")
     if calls := calls or ([turn["function_call"]] if turn.get("function_call") else []):
-        message["tool_calls"] = [_tool_call(call) for call in calls]
+        message["tool_calls"] = [read_tool_call(call) for call in calls]
     return [message]
 
 
@@ -175,7 +175,7 @@ LAYOUTS = (
 )
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
+def read_tool_call(call: Any) -> dict[str, Any]:
     """With its arguments as JSON text, as in OpenAI's API; vLLM parses them for the template."""
     call = without_nulls(expect(call, dict, "a tool call"))
     function = expect(call.get("function", call), dict, "a tool call's function")

@@ -14,6 +14,7 @@ from omni_batch.records import Media, Modality, Tensor
 Fields = dict[str, Any]  # keyword arguments of Prompt
 
 ARRAY_KEYS = frozenset(("prompt_embeds", "negative_prompt_embeds", "multi_modal_data", "encoder_prompt"))
+_MOST_INPUTS = 16_384
 _FORMS = ("messages", "prompt_embeds", "prompt_token_ids", "prompt", "input")
 _EXTRAS = {
     "mm_processor_kwargs": dict,
@@ -25,7 +26,8 @@ _EXTRAS = {
 _KEYS = {*_FORMS, *_EXTRAS, *ARRAY_KEYS, *openai.KEYS, "decoder_prompt", "multi_modal_uuids", "priority"}
 
 
-def read_request(value: Any) -> Fields:
+def read_request(value: Any, takes_several: bool = False) -> Fields:
+    """With `takes_several`, `input` may be a list of prompts."""
     if isinstance(value, str) and not value.lstrip().startswith("{"):
         return {"text": value}
     request = without_nulls(expect(value, dict, "the request") or {})
@@ -37,15 +39,30 @@ def read_request(value: Any) -> Fields:
     extras = {key: expect(request[key], kind, key) for key, kind in _EXTRAS.items() if key in request}
     if "negative_prompt_embeds" in request:
         extras["negative_prompt_embeds"] = tensors.as_embedding(request["negative_prompt_embeds"])
-    return {
-        **_form(request),
+    fields = {
         "media": _media(request),
         "sampling": openai.sampling_of(request),
-        "tools": openai.tools_of(request),
+        "tools": expect(request.get("tools"), list, "tools"),
+        "tool_use": openai.tool_use_of(request),
         "chat_template_kwargs": openai.template_kwargs_of(request),
         "priority": expect(request.get("priority", 0), int, "priority"),
         "extras": extras,
     }
+    inputs = request.get("input")
+    if takes_several and isinstance(inputs, list) and len(inputs) > 1 and isinstance(inputs[0], str | list):
+        return with_inputs(fields, [_form(request | {"input": [each]}) for each in inputs])
+    return _form(request) | fields
+
+
+def with_inputs(fields: Fields, inputs: list[Fields]) -> Fields:
+    """Each of several inputs gets an output row, as each of `n` samples does."""
+    if len(inputs) == 1:
+        return fields | inputs[0]
+    if len(inputs) > _MOST_INPUTS:
+        raise RowError("read", f"the request has {len(inputs)} inputs, and may have {_MOST_INPUTS}.")
+    if any("messages" in each for each in inputs):
+        raise RowError("read", "each of several inputs should be a text, or a list of token ids.")
+    return fields | {"inputs": tuple(inputs), "sampling": fields["sampling"] | {"n": len(inputs)}}
 
 
 def read_token_ids(value: Any) -> list[int]:

@@ -1,33 +1,67 @@
 """New answers put back into a conversation, in the layout that it came in."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from omni_batch.prompts.conversations import Turn, before_last_answer, earlier_answers, layout_of, turns_of
+import pyarrow as pa
+
+from omni_batch.prompts.conversations import (
+    Turn,
+    before_last_answer,
+    earlier_answers,
+    layout_of,
+    read_tool_call,
+    turns_of,
+)
+from omni_batch.prompts.values import expect, unpad
+
+_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
+TOOL_CALLS = pa.list_(pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION}))
 
 # What belonged to the answer that is replaced.
 _STALE_KEYS = ("tool_calls", "function_call", "reasoning", "reasoning_content", "thinking", "refusal")
 _BODY_KEYS = ("messages", "prompt", "input")
 _ASSISTANT_FOR = {"human": "gpt", "Human": "Assistant", "User": "Assistant", "USER": "ASSISTANT"}
 
+Calls = list[dict[str, Any]] | None  # of the last answer; None where none are parsed
 
-def with_answers(cell: Any, answers: Sequence[str]) -> Any:
+
+def with_room_for_calls(kind: pa.DataType) -> pa.DataType:
+    """A conversation's type, with `tool_calls` in OpenAI's form. A struct would not hold new arguments."""
+    if isinstance(kind, pa.ListType | pa.LargeListType):
+        make = pa.list_ if isinstance(kind, pa.ListType) else pa.large_list
+        return make(kind.value_field.with_type(with_room_for_calls(kind.value_type)))
+    if not isinstance(kind, pa.StructType):
+        return kind
+    if not {*_BODY_KEYS}.isdisjoint(kind.names):
+        return pa.struct(
+            [f.with_type(with_room_for_calls(f.type)) if f.name in _BODY_KEYS else f for f in kind]
+        )
+    if _has_call_turns(kind.names):
+        return kind
+    is_columnar = all(isinstance(field.type, pa.ListType | pa.LargeListType) for field in kind)
+    calls = pa.field("tool_calls", pa.list_(TOOL_CALLS) if is_columnar else TOOL_CALLS)
+    return pa.struct(list(({field.name: field for field in kind} | {calls.name: calls}).values()))
+
+
+def with_answers(cell: Any, answers: Sequence[str], calls: Calls = None, is_json: bool = False) -> Any:
     """`answers` holds the last answer, after those to every earlier turn if these were regenerated too."""
     if isinstance(cell, str | bytes):
-        return json.dumps(with_answers(json.loads(cell), answers), ensure_ascii=False)
+        return json.dumps(with_answers(json.loads(cell), answers, calls, True), ensure_ascii=False)
     if isinstance(cell, list):
-        return _turns_with_answers(cell, answers)
+        return _turns_with_answers(cell, answers, calls, is_json)
     if key := next((key for key in _BODY_KEYS if cell.get(key) is not None), None):
-        return {**cell, key: with_answers(cell[key], answers)}
+        return {**cell, key: with_answers(cell[key], answers, calls, is_json)}
     turns = [dict(zip(cell, fields, strict=True)) for fields in zip(*cell.values(), strict=True)]
-    turns = _turns_with_answers(turns, answers)
-    return {key: [turn.get(key) for turn in turns] for key in cell}
+    turns = _turns_with_answers(turns, answers, calls, is_json)
+    keys = [*cell, *({"tool_calls"} & turns[-1].keys())]
+    return {key: [turn.get(key) for turn in turns] for key in keys}
 
 
-def _turns_with_answers(stored: list[Any], answers: Sequence[str]) -> list[Any]:
+def _turns_with_answers(stored: list[Any], answers: Sequence[str], calls: Calls, is_json: bool) -> list[Any]:
     if isinstance(stored[0], str):
-        parsed = _turns_with_answers(list(map(json.loads, stored)), answers)
+        parsed = _turns_with_answers(list(map(json.loads, stored)), answers, calls, True)
         return [json.dumps(turn, ensure_ascii=False) for turn in parsed]
     clean = turns_of(stored)
     layout = layout_of(clean)
@@ -44,7 +78,29 @@ def _turns_with_answers(stored: list[Any], answers: Sequence[str]) -> list[Any]:
         if turn.get("from") == "function_call":
             turn["from"] = _new_turn(stored, [message["role"] for message in messages], "from")["from"]
         turns[number] = turn
+    if calls is not None and not is_json:
+        turns = list(map(_with_openai_calls, turns))
+    if calls and _has_call_turns({key for turn in stored for key in turn}):
+        made = [
+            {**call["function"], "arguments": json.loads(call["function"]["arguments"])} for call in calls
+        ]
+        value = json.dumps(made if len(made) > 1 else made[0], ensure_ascii=False)
+        turns[-1] |= {"from": "function_call", "value": value}
+    elif calls:
+        turns[-1]["tool_calls"] = calls
     return turns
+
+
+def _has_call_turns(keys: Collection[str]) -> bool:
+    """ShareGPT gives calls a turn of their own."""
+    return "from" in keys and "tool_calls" not in keys
+
+
+def _with_openai_calls(turn: Turn) -> Turn:
+    if turn.get("tool_calls") is None:
+        return turn
+    calls = expect(unpad(turn["tool_calls"]), list, "tool_calls")
+    return turn | {"tool_calls": calls and list(map(read_tool_call, calls))}
 
 
 def _new_turn(turns: list[Turn], roles: list[str], key: str) -> Turn:

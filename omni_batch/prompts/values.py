@@ -82,13 +82,13 @@ def _as_it_is(cell: pa.Scalar) -> Any:
 
 
 def _unpadded(cell: pa.Scalar) -> Any:
-    return _unpad(cell.as_py())
+    return unpad(cell.as_py())
 
 
-def _unpad(value: Any) -> Any:
+def unpad(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _unpad(inner) for key, inner in value.items() if inner is not None}
-    return [_unpad(inner) for inner in value] if isinstance(value, list) else value
+        return {key: unpad(inner) for key, inner in value.items() if inner is not None}
+    return [unpad(inner) for inner in value] if isinstance(value, list) else value
 
 
 class Column:
@@ -106,10 +106,13 @@ class Column:
         self._parse = parse
 
     def __call__(self, row: "Row") -> Any:
+        return self.parsed(row, self._parse)
+
+    def parsed(self, row: "Row", parse: Callable[[Any], Any] | None) -> Any:
         columns, index = row
         try:
             value = self._read(columns[self.name][index])
-            return self._parse(value) if self._parse else value
+            return parse(value) if parse else value
         except RowError as error:
             raise RowError(error.stage, f"column {self.name!r}: {error.message}") from None
         except Exception as error:  # cells come in more shapes than can be listed

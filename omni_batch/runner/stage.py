@@ -6,7 +6,9 @@ from contextlib import closing
 from functools import partial
 from itertools import chain
 
+from omni_batch.backend.protocol import Backend
 from omni_batch.columns.table import Widths
+from omni_batch.config import Stage
 from omni_batch.functions.main_thread import serving
 from omni_batch.io.budget import Budget
 from omni_batch.pipeline.feed import Feed
@@ -17,6 +19,7 @@ from omni_batch.pipeline.multi_turn import turn_by_turn
 from omni_batch.pipeline.order import Request
 from omni_batch.pipeline.results import Finished, row_identities
 from omni_batch.pipeline.retries import Retries
+from omni_batch.pipeline.several_inputs import input_by_input
 from omni_batch.plan import Plan
 from omni_batch.records import Prompt
 from omni_batch.reuse.sample_assignment import claimed_index
@@ -26,7 +29,6 @@ from omni_batch.runner.open_units import HeldUnits, OpenUnits
 from omni_batch.runner.progress import Meter
 from omni_batch.runner.recovery import Recovery, harmless_prompt
 from omni_batch.runner.workers import Workers
-from omni_batch.worker.process import Worker
 
 
 def run_stage(
@@ -49,7 +51,7 @@ def run_stage(
             if not meter.successes:
                 fail_fast.note(finished)
 
-        def start_worker() -> Worker:
+        def start_worker() -> Backend:
             worker = workers.for_stage(job, number, meter.remaining, log)
             meter.show(worker.loaded)
             return worker
@@ -67,6 +69,7 @@ def run_stage(
                 workers.close()  # it still holds rows that nobody will collect
                 raise
             finally:
+                workers.end_stage()
                 loop.commit()
 
 
@@ -75,9 +78,17 @@ def _groups(plan: Plan, number: int) -> Groups:
     one_try: Callable[[Prompt, str], Steps] = turn_by_turn if stage.prompt.regenerate == "all" else single
     if stage.prompt.transcribes:
         one_try = partial(piece_by_piece, stage)
+    if stage.prompt.request:
+        one_try = partial(_as_requested, stage)
     if stage.retry:
         return Groups(Retries(job, number, Grader(job, number, plan.source.schema), one_try))
     return Groups(None if one_try is single else lambda row: one_try(row.valid_prompt, ""))
+
+
+def _as_requested(stage: Stage, prompt: Prompt, seed_suffix: str) -> Steps:
+    if prompt.speech:
+        return piece_by_piece(stage, prompt, seed_suffix)
+    return (input_by_input if prompt.inputs else single)(prompt, seed_suffix)
 
 
 def _seed_identities(plan: Plan, number: int, opened: OpenUnits) -> Callable[[list[Request]], list[str]]:

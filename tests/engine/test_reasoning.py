@@ -12,7 +12,7 @@ from vllm.reasoning import ReasoningParserManager
 
 from omni_batch.config import Stage
 from omni_batch.doctor.models import byte_tokenizer
-from omni_batch.engine.reasoning import Reasoning
+from omni_batch.engine.parsing import Chat, Parser
 from tests.models import TEXT
 
 pytestmark = pytest.mark.release
@@ -53,16 +53,16 @@ def reasoning(name, tokenizer, model_type="llama"):
     config = SimpleNamespace(model_type=model_type)
     model = SimpleNamespace(model="the-model", hf_config=config, hf_text_config=config, hf_overrides={})
     stage = Stage(model={"name": "any"}, engine={"reasoning_parser": name}, prompt={"user": "any"})
-    return Reasoning(SimpleNamespace(tokenizer=tokenizer, model_config=model), stage)
+    return Parser(SimpleNamespace(tokenizer=tokenizer, model_config=model), stage)
 
 
 def split(parser, tokenizer, answer, arguments):
     """The answer goes through the tokenizer, as it does on its way out of the engine."""
     params = SamplingParams()
-    parser.adjust(params, arguments)
+    parser.adjust(params, Chat(arguments))
     ids = tokenizer.encode(answer, add_special_tokens=False)
     text = tokenizer.decode(ids, skip_special_tokens=params.skip_special_tokens)
-    return tuple(each and each.strip() for each in parser.split(text, ids, [], arguments))
+    return tuple(each and each.strip() for each in parser.parse(text, ids, [], Chat(arguments))[:2])
 
 
 def tokenizer_for(name, answer, special):
@@ -91,8 +91,8 @@ def test_gpt_oss_is_split_by_its_channels():
     parser = reasoning("openai_gptoss", byte_tokenizer(), "gpt_oss")
     ids = harmony.encode(ANSWERS["openai_gptoss"], allowed_special="all")
 
-    assert parser.split("analysisHmm.assistantfinalYes.", ids, [], None) == ("Hmm.", "Yes.")
-    assert parser.split("analysisHmm.", ids[:6], [], None) == ("Hmm.", "")
+    assert parser.parse("analysisHmm.assistantfinalYes.", ids, [], Chat())[:2] == ("Hmm.", "Yes.")
+    assert parser.parse("analysisHmm.", ids[:6], [], Chat())[:2] == ("Hmm.", "")
 
 
 @pytest.mark.parametrize(("name", "model_type"), [("openai_gptoss", "llama"), ("deepseek_r1", "gpt_oss")])
