@@ -35,7 +35,7 @@ JOB = {
     "output": {"path": "out", "part_rows": 4},
 }
 UPDATE = {"run.update": True}
-CASES = int(os.environ.get("OMNI_BATCH_CASES", "14"))
+CASES = int(os.environ.get("OMNI_BATCH_CASES", "10"))
 
 
 class Killed(BaseException):

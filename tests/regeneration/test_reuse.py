@@ -11,6 +11,7 @@ from omni_batch.backend.messages import Result
 from omni_batch.columns.table import Answer, Widths
 from omni_batch.config.load import load_job
 from omni_batch.io.budget import Budget
+from omni_batch.pipeline.branches import MAX_BRANCHES
 from omni_batch.pipeline.feed import Feed, Reading
 from omni_batch.pipeline.read import read_inputs
 from omni_batch.pipeline.results import results_tables
@@ -19,7 +20,7 @@ from omni_batch.plan import make_plan
 from omni_batch.records import Prompt
 from omni_batch.reuse import count_reusable
 from omni_batch.reuse.copy import Copier
-from omni_batch.reuse.sample_assignment import NO_COPY, Claims
+from omni_batch.reuse.sample_assignment import NO_COPY, Claims, as_requests
 from omni_batch.runner.workers import Workers
 
 SAMPLED = {"temperature": 1.5, "seed": 0}
@@ -170,6 +171,7 @@ def test_claims_do_not_depend_on_how_the_rows_are_split(job, tmp_path, seed):
         expected.append(rank if slot >= 0 and rank < held[slot] else NO_COPY)
 
     keys = np.where(slots >= 0, slots + 1, 0).astype("S16")
+    ids = np.arange(60) * MAX_BRANCHES
 
     class Index(list):
         copies, digest = held, "index"
@@ -184,7 +186,7 @@ def test_claims_do_not_depend_on_how_the_rows_are_split(job, tmp_path, seed):
     plan = make_plan(load_job(job, overrides=overrides), lambda source: None)
 
     def sampled_keys(rows):
-        yield np.where(is_sampled[rows], keys[rows], b"")
+        yield as_requests(ids[rows], np.where(is_sampled[rows], keys[rows], b""))
 
     cuts = [0, *sorted(chance.choice(range(1, 60), 9, replace=False)), 60]
     for start, stop in pairwise(cuts):
@@ -192,4 +194,5 @@ def test_claims_do_not_depend_on_how_the_rows_are_split(job, tmp_path, seed):
             claims = Claims(plan, 0, Index(held), sampled_keys)
         if chance.random() < 0.8:  # or else these rows are committed
             rows = range(start, stop)
-            assert claims.copies(rows, keys[rows], is_sampled[rows]).tolist() == expected[start:stop]
+            requests = as_requests(ids[rows], keys[rows])
+            assert claims.copies(requests, is_sampled[rows]).tolist() == expected[start:stop]
