@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from omni_batch.errors import JobError, RunError, Stopped
 
 if TYPE_CHECKING:
-    from omni_batch.api import Summary, run
+    from omni_batch.api import Summary, read, run
     from omni_batch.export.torch_dataset import torch_dataset
     from omni_batch.runner.workers import keep_engine
     from omni_batch.vectors import to_numpy, to_torch
@@ -17,6 +17,7 @@ __all__ = [
     "Stopped",
     "Summary",
     "keep_engine",
+    "read",
     "run",
     "to_numpy",
     "to_torch",
@@ -26,6 +27,7 @@ __all__ = [
 # Imported on first use, because every worker process imports this package too.
 _MODULES = {
     "Summary": "api",
+    "read": "api",
     "run": "api",
     "keep_engine": "runner.workers",
     "to_numpy": "vectors",

@@ -1,11 +1,12 @@
 """The command line: arguments in, an exit status out."""
 
+import argparse
 import json
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NoReturn
 
 from omni_batch.cluster.sweep import swept_jobs
@@ -19,6 +20,7 @@ from omni_batch.text import visible
 
 EXIT_STATUS = {RunError: 1, JobError: 2, Stopped: 75}
 MULTIRUN = {"-m", "--multirun"}
+FIRST_ANSWERS = 3
 TRACEBACK_VARIABLE = "OMNI_BATCH_TRACEBACK"
 # Counts in the summary that are mentioned where there are any.
 MENTIONED = {
@@ -28,16 +30,18 @@ MENTIONED = {
 }
 
 USAGE = """\
-usage: python -m omni_batch job=NAME [key=value ...]
-       python -m omni_batch --multirun job=NAME key=one,two [key=value ...]
-       python -m omni_batch status OUTPUT_FOLDER [--json]
-       python -m omni_batch export OUTPUT_FOLDER [NAME.as=messages NAME.where=... ...]
-       python -m omni_batch doctor
+usage: omni-batch model=NAME source=PATH "prompt.user=Text with {{ column }}" output=FOLDER
+       omni-batch JOB [key=value ...]
+       omni-batch --multirun JOB key=one,two [key=value ...]
+       omni-batch show FOLDER [-n 20] [--where EXPRESSION] [--errors]
+       omni-batch status FOLDER [--json]
+       omni-batch export FOLDER [NAME.as=messages NAME.where=EXPRESSION ...]
+       omni-batch doctor
 
-NAME is ./jobs/NAME.yaml, a bundled job, or a path ending in .yaml. Any key of the job can be
-overridden, such as sampling.max_tokens=64 or engine.max_model_len=4096. cluster=ray and
-cluster=slurm run it on a cluster; run.shard=i/n does one of n equal parts. doctor checks this
-machine and its vLLM.
+JOB is a path ending in .yaml, or job=NAME for ./jobs/NAME.yaml or a bundled job. Any key can be
+overridden, such as sampling.max_tokens=64. run.dry_run=true shows the prompts, and run.estimate=100
+projects the cost. cluster=ray and cluster=slurm run on a cluster; run.shard=i/n does one of n equal
+parts. doctor checks this machine and its vLLM. python -m omni_batch is the same command.
 
 Exit status: 0 complete, 1 failed, 2 the job is wrong, 75 stopped (the same command resumes it).
 
@@ -72,16 +76,13 @@ def _reported_as(kind: type[Exception], hide: Callable[[str], str]) -> Iterator[
 
 
 def _dispatch(arguments: list[str]) -> None:
+    commands = {"show": _show, "status": _status, "export": _export, "doctor": _doctor}
     if {"-h", "--help"} & set(arguments):
         print(_help(), flush=True)
-    elif arguments[:1] == ["status"]:
-        _status(arguments[1:])
-    elif arguments[:1] == ["export"]:
-        _export(arguments[1:])
-    elif arguments[:1] == ["doctor"]:
-        _doctor(arguments[1:])
-    elif not any(argument.startswith("job=") for argument in arguments):
-        raise JobError(f"job: name the job to run.\n\n{_help()}")
+    elif not arguments:
+        raise JobError(f"name the job to run.\n\n{_help()}")
+    elif arguments[0] in commands:
+        commands[arguments[0]](arguments[1:])
     else:
         with best_effort_output():
             _run(_jobs(arguments))
@@ -95,8 +96,8 @@ def _jobs(arguments: list[str]) -> list[Job]:
 
 
 def _run(jobs: list[Job]) -> None:
+    from omni_batch.api import execute
     from omni_batch.io.folder import Folder
-    from omni_batch.job import run_job
     from omni_batch.plan.make import overwrites_alone
     from omni_batch.runner.workers import keep_engine
     from omni_batch.store.ownership import begin_overwriting, end_overwriting
@@ -105,9 +106,10 @@ def _run(jobs: list[Job]) -> None:
     with keep_engine() if len(jobs) > 1 else nullcontext():
         for job in jobs:
             with _reported_as(RunError, redactor(job)):
-                summary = run_job(job)
-            if job.run.dry_run:
+                summary = execute(job)
+            if job.run.dry_run or job.run.estimate:
                 continue
+            _print_first_answers(job, summary)
             print(visible(_closing_words(summary)), flush=True)
             # A sweep is unfinished until its last job is, and running it again must not delete the others.
             if overwrites_alone(job) and job is not jobs[-1] and summary["status"] == "complete":
@@ -115,6 +117,35 @@ def _run(jobs: list[Job]) -> None:
                 begin_overwriting(overwritten[-1])
     for folder in overwritten:
         end_overwriting(folder)
+
+
+def _print_first_answers(job: Job, summary: dict[str, Any]) -> None:
+    from omni_batch.plan.stored import StoredJob
+    from omni_batch.show import show
+
+    if summary["status"] == "complete" and summary["rows_computed"]:
+        with suppress(Exception):  # the job is complete, and nothing here may say otherwise
+            show(
+                StoredJob.open("show", job.output.path, job.output.storage_options),
+                job,
+                FIRST_ANSWERS,
+                is_brief=True,
+            )
+
+
+def _show(arguments: list[str]) -> None:
+    from omni_batch.plan.stored import StoredJob
+    from omni_batch.show import show
+
+    parser = argparse.ArgumentParser("omni-batch show")
+    parser.add_argument("folder")
+    parser.add_argument("-n", type=int, default=20)
+    parser.add_argument("--where")
+    parser.add_argument("--errors", action="store_true")
+    options = parser.parse_args(arguments)
+    stored = StoredJob.open("show", options.folder)
+    with best_effort_output():
+        show(stored, stored.job(), max(options.n, 0), options.where, options.errors)
 
 
 def _doctor(arguments: list[str]) -> None:
@@ -149,7 +180,7 @@ def _status(arguments: list[str]) -> None:
     from omni_batch.status import describe, job_status
 
     rest = [argument for argument in arguments if argument != "--json"]
-    if any(argument.startswith("job=") for argument in rest):
+    if any(argument.startswith("job=") or argument.endswith((".yaml", ".yml")) for argument in rest):
         output = _jobs(rest)[0].output
         status = job_status(output.path, output.storage_options)
     elif len(rest) == 1:

@@ -91,6 +91,13 @@ def test_scoring_is_promised_only_the_sharing_that_it_gets(weightless, prompt, e
     assert found[0].text == f"<s>{SYSTEM}1{texts[0] if texts else ''}" and not found[0].max_output_tokens
 
 
+def test_it_fails_where_every_row_is_bad(tmp_path, weightless, capsys):
+    job = {"model": weightless, "prompt": {"text": "{{ q.missing }}"}, "output": tmp_path / "out"}
+    with pytest.raises(omni_batch.RunError, match="every row"):
+        omni_batch.run(job, source={"data": [{"q": "a"}, {"q": "b"}]}, run={"dry_run": True})
+    assert "2 seen at template" in capsys.readouterr().out
+
+
 def test_every_piece_of_a_long_clip_is_counted():
     stage = Stage(model={"name": SPEECH}, prompt={"audio": "clip", "language": "en"})
     short, long = measured(stage, *(Prompt(media=(Media("audio", tone(s), digest=str(s)),)) for s in (1, 70)))

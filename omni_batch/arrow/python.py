@@ -28,6 +28,11 @@ def to_python(column: pa.Array | pa.ChunkedArray) -> list[Any]:
     return to_python_with_errors(column)[0]
 
 
+def to_rows(table: pa.Table) -> list[dict[str, Any]]:
+    names, rows = table.column_names, zip(*map(to_python, table.columns), strict=True)
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
 def to_python_with_errors(column: pa.Array | pa.ChunkedArray) -> tuple[list[Any], dict[int, str]]:
     """The values, and by position the reason for each that could not be converted."""
     try:

@@ -10,6 +10,8 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,6 +26,10 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ and jobs/ inside the package; a checkout keeps them beside it.
 ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 
+_SHORTHANDS = {"cluster": "kind", "model": "name", "source": "path", "output": "path"}
+# A value of these keys that Hydra cannot read as one text is taken as it was typed.
+_TEXT_KEY = re.compile(r"\+*(.*\.)?(prompt\.(system|user|text|text_pair|answer)|when|until|where|best)")
+
 JobLike = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -34,11 +40,39 @@ def job_files() -> dict[str, Path]:
 
 
 def load_command(arguments: Sequence[str]) -> Job:
-    """The job of a command line, which names it with `job=`."""
-    names = [argument.removeprefix("job=") for argument in arguments if argument.startswith("job=")]
-    if not names:
-        raise JobError(f"job: name the job to run, as job=NAME. The jobs are {', '.join(job_files())}.")
-    return load_job(names[-1], [argument for argument in arguments if not argument.startswith("job=")])
+    """The job of a command line: its overrides, over any job that `job=` or a bare file name gives."""
+    names, rest, texts = [], [], {}
+    for argument in arguments:
+        key, has_value, value = argument.partition("=")
+        if key == "job" or (not has_value and not key.startswith("~")):
+            names.append(value if has_value else key)
+        elif _TEXT_KEY.fullmatch(key) and not _is_one_text(argument):
+            texts[key.lstrip("+")] = value[1:-1] if re.fullmatch(r"(['\"]).*\1", value, re.DOTALL) else value
+        else:
+            is_short = key in _SHORTHANDS and key != "cluster" and not value.startswith("{")
+            rest.append(f"{key}.{_SHORTHANDS[key]}={value}" if is_short else argument)
+    if len(bare := [name for name in names if name in arguments]) > 1:
+        raise JobError(
+            f"expected key=value, found {bare[-1]!r}. If it belongs to the value before it, quote them "
+            'together: "prompt.user=Some text".'
+        )
+    return load_job(names[-1] if names else {}, rest, texts)
+
+
+def _is_one_text(argument: str) -> bool:
+    """Whether Hydra reads the value as a text, or as the null that unsets a key."""
+    try:
+        override = OverridesParser.create().parse_override(argument)
+    except HydraException:
+        return False
+    return not override.is_sweep_override() and not isinstance(override.value(), list | dict)
+
+
+def _with_quotes(argument: str) -> str:
+    """As the shell and Hydra both need it, if the value is a text."""
+    key, _, value = argument.lstrip("+").partition("=")
+    quoted = QuotedString(value, Quote.double if "'" in value else Quote.single).with_quotes()
+    return '"' + re.sub(r'(["\\$`])', r"\\\1", f"{key}={quoted}") + '"'
 
 
 def load_job(job: JobLike, arguments: Sequence[str] = (), overrides: Mapping[str, Any] | None = None) -> Job:
@@ -47,7 +81,7 @@ def load_job(job: JobLike, arguments: Sequence[str] = (), overrides: Mapping[str
     kinds = [each.removeprefix("cluster=") for each in arguments if re.fullmatch(r"cluster=\w+", each)]
     overrides = {**({"cluster": kinds[-1]} if kinds else {}), **(overrides or {})}
     if isinstance(job, Mapping):
-        values = _merged(_compose(None, arguments), _with_kind(job))
+        values = _merged(_compose(None, arguments), _in_full(job))
     else:
         values = _compose(_find(os.fspath(job)), arguments)
     for dotted, value in overrides.items():
@@ -55,8 +89,8 @@ def load_job(job: JobLike, arguments: Sequence[str] = (), overrides: Mapping[str
         nested = {last: value}
         for parent in reversed(parents):
             nested = {parent: nested}
-        values = _merged(_with_kind(values), _with_kind(nested))
-    return _validate(_with_kind(values))
+        values = _merged(_in_full(values), _in_full(nested))
+    return _validate(_in_full(values))
 
 
 def load_exports(arguments: Sequence[str], known: Mapping[str, Export]) -> dict[str, Export]:
@@ -76,10 +110,17 @@ def load_exports(arguments: Sequence[str], known: Mapping[str, Export]) -> dict[
         raise JobError("\n".join(_describe(problem, True) for problem in error.errors())) from None
 
 
-def _with_kind(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`cluster: ray` is short for `cluster: {kind: ray}`."""
-    kind = values.get("cluster")
-    return {**values, **({"cluster": {"kind": kind}} if isinstance(kind, str) else {})}
+def _in_full(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With shorthands written out: `model: NAME` is `model: {name: NAME}`."""
+    full = dict(values)
+    for key, inner in _SHORTHANDS.items():
+        if isinstance(values.get(key), str | os.PathLike) or (
+            key == "source" and isinstance(values.get(key), list)
+        ):
+            full[key] = {inner: values[key]}
+    if isinstance(stages := values.get("stages"), list):
+        full["stages"] = [_in_full(stage) if isinstance(stage, Mapping) else stage for stage in stages]
+    return full
 
 
 def _find(name: str) -> Path:
@@ -100,7 +141,7 @@ def _compose(file: Path | None, arguments: Sequence[str]) -> dict[str, Any]:
         node = OmegaConf.load(file) if file else OmegaConf.create()
         if not OmegaConf.is_dict(node):
             raise JobError(f"job: {file} must hold keys and values, not a list.")
-        node = OmegaConf.create(_with_kind(OmegaConf.to_container(node)))  # type: ignore[arg-type]
+        node = OmegaConf.create(_in_full(OmegaConf.to_container(node)))  # type: ignore[arg-type]
         ConfigStore.instance().store(group="job", name="chosen", node=node, package="_global_")
         with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
             config = compose("config", [_forced(argument) for argument in arguments])
@@ -108,8 +149,8 @@ def _compose(file: Path | None, arguments: Sequence[str]) -> dict[str, Any]:
         return values
     except OverrideParseException as error:
         raise JobError(
-            f"cannot parse the override {error.override.lstrip('+')!r}. Write key=value, and quote text "
-            "for both the shell and Hydra: \"prompt.user='{{ question }}'\"."
+            f"cannot parse the override {error.override.lstrip('+')!r}. If its value is a text, write:\n"
+            f"  {_with_quotes(error.override)}"
         ) from None
     except (
         HydraException,

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from omni_batch.arrow.encoding import to_json_value
-from omni_batch.arrow.python import to_python
+from omni_batch.arrow.python import to_rows
 from omni_batch.columns.schema import all_stage_fields, output_schema
 from omni_batch.config import Job
 from omni_batch.config.building import Export
@@ -17,7 +17,6 @@ from omni_batch.errors import JobError
 from omni_batch.export import subtitles
 from omni_batch.export.selection import Selection, whole_rows
 from omni_batch.export.training import Examples
-from omni_batch.plan.hashing import Hashing
 from omni_batch.plan.output import settle_output
 from omni_batch.plan.stored import StoredJob
 from omni_batch.runner.checks import check_columns
@@ -48,9 +47,7 @@ class Exporter:
                 raise JobError(f"{key}: subtitles need a stage with prompt.timestamps, and no later gather.")
             own = [self._segments, *{"file_name"} & set(schema.names)]
         else:
-            salts, media_root = ((record or {}).get(each) for each in ("salts", "media_root"))
-            hashing = Hashing(bytes.fromhex(salts[number]), False) if salts else None
-            self._examples = Examples(job, number, key, schema, hashing, media_root or "")
+            self._examples = Examples(job, number, key, schema, record or {})
             own = self._examples.columns
         self.columns = list(dict.fromkeys([*own, *self._selection.columns]))
 
@@ -80,9 +77,7 @@ class Exporter:
         if self._export.layout == "messages":
             return self._examples.conversations(table, groups, only_best=is_ranked)
         places = [each.place for group in groups for each in group[: 1 if is_ranked else None]]
-        taken = table.take(pa.array(places, pa.int64())).drop_columns(INDEX)
-        rows = zip(*map(to_python, taken.columns), strict=True)
-        return (dict(zip(taken.column_names, map(_finite, row), strict=True)) for row in rows)
+        return map(_finite, to_rows(table.take(pa.array(places, pa.int64())).drop_columns(INDEX)))
 
     def _subtitles(self, tables: Iterator[pa.Table]) -> Iterator[tuple[str, str]]:
         taken: set[str] = set()

@@ -2,36 +2,30 @@
 
 import base64
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from omni_batch.arrow.python import to_python
-from omni_batch.columns.schema import earlier_fields
 from omni_batch.config import Job
-from omni_batch.errors import JobError, RowError
+from omni_batch.errors import JobError
+from omni_batch.export.prompts import StoredPrompts
 from omni_batch.export.selection import Candidate
 from omni_batch.media.identity import mime_type
-from omni_batch.pipeline.order import request_digest
-from omni_batch.plan.hashing import Hashing
-from omni_batch.prompts import PromptBuilder
 from omni_batch.records import Media, Prompt
 
 Json = dict[str, Any]
 
-_ANSWER = ("generation", "reasoning", "answers", "tool_calls", "request_hash")
+_ANSWER = ("generation", "reasoning", "answers", "tool_calls")
 _MEDIA_KEYS = {"image": "images", "audio": "audios", "video": "videos"}
 
 
 class Examples:
-    """The output holds no prompts, so they are built again from its columns, and checked by their hashes."""
-
-    def __init__(
-        self, job: Job, number: int, key: str, schema: pa.Schema, hashing: Hashing | None, media_root: str
-    ) -> None:
-        stage = job.stages[number]
-        self._key, self._hashing, self._media_root = key, hashing, media_root
+    def __init__(self, job: Job, number: int, key: str, schema: pa.Schema, record: Mapping[str, Any]) -> None:
+        """`schema` is the output's, and `record` its stored plan."""
+        stage, prefix = job.stages[number], job.branching(number).prefix
+        self._key, self._media_root = key, record.get("media_root") or ""
         if (
             not stage.kind.generates
             or stage.prompt.transcribes
@@ -39,32 +33,13 @@ class Examples:
             or stage.prompt.embeds
         ):
             raise JobError(f"{key}: the stage must generate answers to a conversation or a text.")
-        if any(each.gather for each in job.stages[number + 1 :]):
-            raise JobError(f"{key}: a later stage gathers this stage's answers. Export them `as: rows`.")
-        # An input column that has the name of a later column is in the output as input_NAME.
-        earlier = earlier_fields(job, number).names
-        moved = {name.removeprefix("input_"): name for name in schema.names if name.startswith("input_")}
-        self._names = {name: name for name in schema.names}
-        self._names |= {
-            name: stored for name, stored in moved.items() if name in self._names and name not in earlier
-        }
-        view = pa.schema([schema.field(stored).with_name(name) for name, stored in self._names.items()])
         try:
-            self._builder = PromptBuilder(stage.prompt, view, job.limits, job.run.stall_timeout_s, stage.kind)
+            self._prompts = StoredPrompts(job, number, schema, record)
         except JobError as error:
-            raise JobError(
-                f"{key}: the output must keep the prompt's columns; see output.keep. {error}"
-            ) from None
-        for each in (job.stages[n].split for n in job.branching(number).split_stages):
-            if each and each.column in self._builder.columns and (each.cuts_media or each.column in earlier):
-                raise JobError(
-                    f"{key}: the output does not hold the pieces of {each.column!r}. Use `as: rows`."
-                )
-        self._own = {
-            name: job.prefix(stage) + name for name in _ANSWER if job.prefix(stage) + name in schema.names
-        }
+            raise JobError(f"{key}: {error} `as: rows` needs no prompts.") from None
+        self._own = {name: prefix + name for name in _ANSWER if prefix + name in schema.names}
         self._repeats = any(each.split or each.sampling.get("n", 1) != 1 for each in job.stages[number + 1 :])
-        self.columns = [*self._own.values(), *(self._names[name] for name in self._builder.columns)]
+        self.columns = [*self._own.values(), *self._prompts.columns]
 
     def conversations(
         self, table: pa.Table, groups: list[list[Candidate]], only_best: bool
@@ -93,25 +68,18 @@ class Examples:
         self, table: pa.Table, groups: list[list[Candidate]]
     ) -> Iterator[list[tuple[Any, Prompt, Json]]]:
         taken = table.take(pa.array([each.place for group in groups for each in group], pa.int64()))
-        inputs = {name: taken[self._names[name]] for name in self._builder.columns}
-        prompts = iter(self._builder.build(pa.table(inputs) if inputs else taken))
+        prompts = iter(self._prompts(taken))
         answers = zip(*(to_python(taken[name]) for name in self._own.values()), strict=True)
         for group in groups:
             found = [
                 (each.rank, next(prompts), dict(zip(self._own, next(answers), strict=True))) for each in group
             ]
             if found := [each for each in found if each[2]["generation"] is not None]:
-                yield [(rank, self._checked(prompt, answer), answer) for rank, prompt, answer in found]
+                yield [(rank, self._checked(prompt), answer) for rank, prompt, answer in found]
 
-    def _checked(self, prompt: Prompt | RowError, answer: Json) -> Prompt:
-        """Media that are not embedded are hashed by their content, which is not fetched again."""
-        if isinstance(prompt, Prompt):
-            if self._hashing is None or any(media.content is None for media in prompt.media):
-                return prompt
-            hashed = self._hashing.prepared(prompt)
-            assert isinstance(hashed, Prompt)
-            if request_digest(hashed, self._hashing.salt)[0][:16] == answer["request_hash"][:16]:
-                return prompt
+    def _checked(self, prompt: Prompt | None) -> Prompt:
+        if prompt:
+            return prompt
         raise JobError(
             f"{self._key}: a prompt that was built again is not the one that was answered. Its template file "
             "or prompt.function has changed, or does not give the same result twice. The answers are safe in "

@@ -49,7 +49,7 @@ def examples(plan: Plan, sample: OutputSample, with_prompts: bool) -> list[Examp
         Example(
             int(position),
             values,
-            [*_turns(prompt), *_continuations(prompt)],
+            turns_of(prompt),
             [next(shown) for _ in prompt.media[:MAX_MEDIA]],
             len(prompt.media[MAX_MEDIA:]),
         )
@@ -70,6 +70,11 @@ def _prompts(plan: Plan, indices: np.ndarray) -> dict[tuple[str, int], Prompt]:
             if held.num_bytes >= plan.job.run.lookahead_mb << 20:
                 break
     return found
+
+
+def turns_of(prompt: Prompt) -> list[tuple[str, str]]:
+    """A label and a text for each part of the prompt that people want to see."""
+    return [*_turns(prompt), *_continuations(prompt)]
 
 
 def _turns(prompt: Prompt) -> list[tuple[str, str]]:
