@@ -3,6 +3,7 @@ model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
 engine:
   mm_processor_kwargs: {do_image_splitting: false}
+  structured_outputs_config: {backend: xgrammar, disable_any_whitespace: true}
 source:
   path: ${job_dir:}/data/documents
 stages:
@@ -21,7 +22,7 @@ stages:
   - name: summary
     gather: true
     prompt:
-      user: "A document has these headings: {{ page_parsed | select | join(', ', 'heading') }}. What is it about?"
+      user: "A document has these headings: {{ page_parsed | join(', ', 'heading') }}. What is it about?"
     sampling: {temperature: 0, max_tokens: 32}
 output:
   path: out/documents

@@ -76,7 +76,7 @@ def estimate(job: Job) -> dict[str, Any]:
         drawn = sorted(random.Random(0).sample(range(total), min(job.run.estimate or 1, total)))
         plan = replace(plan, source=cast(Source, _Sample(plan.source, drawn)))
         with closing(SharedMeter()) as meter, closing(Log(plan)) as log:
-            run_rows(plan, range(len(drawn)), meter, log)
+            run_rows(plan, [range(len(drawn))], meter, log)
         figures = _projected(plan, total, meter.figures())
         print(_described(figures))
     return figures

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+import omni_batch
 from omni_batch.backend.measures import Order
 from omni_batch.backend.messages import StageSettings, Work
 from omni_batch.config import Limits, Stage

@@ -11,8 +11,11 @@ SHORT = {"sampling": {"max_tokens": 3}, "source": {"limit": 2}}
 JOBS = {
     "caption": (SHORT, lambda row: len(row["caption_vec"]) == len(row["image_vec"][0]) == 576),
     "documents": (
-        {"source": {"limit": 1}, "stages.0.sampling.max_tokens": 2, "stages.1.sampling.max_tokens": 2},
-        lambda row: row["page_piece"] == [0, 1] and row["summary_generation"],
+        {"source": {"limit": 1}, "stages.1.sampling.max_tokens": 2},
+        lambda row: (
+            [page["heading"] for page in row["page_parsed"]] == ["Flour", "Yeast"]
+            and row["summary_generation"]
+        ),
     ),
     "vqa": (SHORT, lambda row: row["generation"]),
     "video": (SHORT | {"source": {"limit": 1}, "prompt": {"video_frames": 2}}, lambda row: row["generation"]),
