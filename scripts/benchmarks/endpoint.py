@@ -24,7 +24,7 @@ from benchmarks.workloads import TEXT, words
 
 # The `vllm` command asks for the version of the package `vllm`, and the CPU build has another name.
 VLLM = (
-    "import importlib.metadata as m, vllm; v = m.version;"
+    "import importlib.metadata as m, vllm; from vllm.platforms import current_platform; v = m.version;"
     "m.version = lambda name: vllm.__version__ if name == 'vllm' else v(name);"
     "from vllm.entrypoints.cli.main import main; main()"
 )

@@ -49,10 +49,10 @@ REFUSED |= {"beam", "hf"}  # which need a response template in the tokenizer's c
 REFUSED |= set() if find_spec("cohere_melody") else {"cohere_command3", "cohere_command4"}
 
 
-def reasoning(name, tokenizer, model_type="llama"):
+def reasoning(name, tokenizer, model_type="llama", **engine):
     config = SimpleNamespace(model_type=model_type)
     model = SimpleNamespace(model="the-model", hf_config=config, hf_text_config=config, hf_overrides={})
-    stage = Stage(model={"name": "any"}, engine={"reasoning_parser": name}, prompt={"user": "any"})
+    stage = Stage(model={"name": "any"}, engine={"reasoning_parser": name, **engine}, prompt={"user": "any"})
     return Parser(SimpleNamespace(tokenizer=tokenizer, model_config=model), stage)
 
 
@@ -106,3 +106,18 @@ def test_the_rows_own_template_arguments_reach_the_parser():
     parser = reasoning("qwen3", tokenizer)
     assert split(parser, tokenizer, "Yes.", {"enable_thinking": False}) == (None, "Yes.")
     assert split(parser, tokenizer, "Hmm.", None) == ("Hmm.", "")
+
+
+def test_tool_calls_are_parsed_after_the_reasoning_and_can_be_forced():
+    tokenizer = byte_tokenizer("<think>", "</think>")
+    parser, params = reasoning("qwen3", tokenizer, tool_call_parser="hermes"), SamplingParams()
+    chat = Chat(tools=[{"name": "f", "parameters": {"type": "object"}}])
+    answer = "<think>Hmm.</think>" + '<tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>' * 2
+    thought, text, (first, second) = parser.parse(answer, [], [], chat)
+    assert (thought, text, first["function"]) == ("Hmm.", "", {"name": "f", "arguments": '{"n": 1}'})
+    assert first["id"] != second["id"]
+    only_one = chat._replace(tool_use={"parallel_tool_calls": False})
+    assert parser.parse(answer, [], [], only_one).tool_calls == [first]
+    assert not parser.parse(answer, [], [], chat._replace(tool_use={"tool_choice": "none"})).tool_calls
+    parser.adjust(params, chat._replace(tool_use={"tool_choice": "required"}))
+    assert params.structured_outputs

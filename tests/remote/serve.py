@@ -14,7 +14,7 @@ _PRELOADED = ("cli.main", "cli.serve", "cli.run_batch", "launchers.run_batch")
 _FORKS.set_forkserver_preload(
     [*(f"vllm.entrypoints.{name}" for name in _PRELOADED), "vllm.v1.worker.cpu_worker"]
 )
-SMALL = ("--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=200000000", "--max-num-seqs=16")
+SMALL = ("--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=200000000", "--max-num-seqs=4")
 
 
 def _main(arguments):

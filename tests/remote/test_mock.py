@@ -238,3 +238,14 @@ def test_a_dry_run_shows_the_request_and_sends_none(mock):
     figures = run([only], ["a"], run={"dry_run": True})
     assert figures["prompts"][0]["text"].startswith("POST chat/completions")
     assert figures["tokens"]["context"] == 999 and not only.bodies
+
+
+def test_each_page_of_a_document_is_sent_as_an_image(mock):
+    file, only = io.BytesIO(), mock()
+    first, second = (Image.new("RGB", (72, 72), shade) for shade in ("black", "white"))
+    first.save(file, "PDF", append_images=[second], save_all=True)
+    split = {"column": "q", "by": "pages", "dpi": 72}
+    rows = run([only], [file.getvalue(), b"broken"], prompt={"user": "Read.", "images": "q"}, split=split)
+    assert [row["error"] is None for row in rows] == [True, True, False]
+    pages = [base64.b64decode(parts[0]["image_url"]["url"].partition(",")[2]) for parts in only.texts]
+    assert {Image.open(io.BytesIO(page)).getpixel((9, 9))[0] > 128 for page in pages} == {False, True}

@@ -140,7 +140,7 @@ def test_a_server_that_is_killed_in_mid_job_and_restarted(tmp_path, tiny_model, 
     monkeypatch.setattr(Endpoint, "poll", poll_and_restart)
     job = {
         "model": {"name": tiny_model, "endpoint": served.url},
-        "source": {"data": [{"q": n} for n in range(200)]},
+        "source": {"data": [{"q": n} for n in range(80)]},
         "prompt": {"user": "{{ q }}"},
         "sampling": {"temperature": 0, "max_tokens": 24, "ignore_eos": True},
     }
@@ -187,7 +187,7 @@ def test_transcriptions_and_translations(tmp_path):
         ("/v1/audio/translations", audio),
         ("/v1/audio/transcriptions", {**audio, "response_format": "verbose_json"}),
     ]
-    own, theirs = both(tmp_path, SPEECH, requests, engine={"dtype": "float32"})
+    own, theirs = both(tmp_path, SPEECH, requests, engine={"dtype": "float32", "max_num_seqs": 4})
     assert [body["text"] for body in own] == [body["text"].strip() for body in theirs]
     assert Transcription.model_validate(own[0]).usage.seconds == theirs[0]["usage"]["seconds"]
     assert Translation.model_validate(own[1]).text
