@@ -34,7 +34,7 @@ def to_rows(table: pa.Table) -> list[dict[str, Any]]:
 
 
 def to_python_with_errors(column: pa.Array | pa.ChunkedArray) -> tuple[list[Any], dict[int, str]]:
-    """The values, and by position the reason for each that could not be converted."""
+    """The values, and an error message by position for each that could not be converted."""
     try:
         return _at_json(column.to_pylist(), column.type, _loads), {}
     except _MISFITS as error:

@@ -27,7 +27,7 @@ def with_children(field: pa.Field, change: Callable[[pa.Field], pa.Field]) -> pa
 
 
 def without_views(field: pa.Field) -> pa.Field:
-    """Polars writes view types, from which Arrow can neither take rows nor copy a slice on its own."""
+    """Polars writes view types, on which Arrow can neither run `take` nor copy just a slice."""
     if pa.types.is_string_view(field.type):
         return field.with_type(pa.large_string())
     if pa.types.is_binary_view(field.type):

@@ -24,11 +24,11 @@ Launcher = Callable[[Start], Replica]
 
 @dataclass
 class _Seat:
-    """A replica, and what is known of it. Its successor gets a new seat."""
+    """A replica and its state. A restarted replica gets a new `_Seat`."""
 
     replica: Replica
     index: int
-    losses: int = 0  # of its predecessors, since a row was last finished here
+    losses: int = 0  # restarts since this replica last finished a row
     last_loss: str = ""
     is_up: bool = False
     loaded: bool = False
@@ -135,7 +135,7 @@ class Fleet:
         )
 
     def _give_up(self, seat: _Seat, units: Units, error: Exception) -> None:
-        """The others do its share. If the job is at fault they fail too, and the last ends it."""
+        """Drop a replica, and leave its rows to the others. If it was the last, the job fails."""
         if len(self._seats) == 1:
             raise error
         self._end(self._seats.pop(seat.index), units)

@@ -25,13 +25,13 @@ class Start:
 
 @dataclass(frozen=True)
 class Beat:
-    """A replica's sign of life. The first says that it is ready for a unit."""
+    """A replica's heartbeat. The first says that it is ready for a unit."""
 
     counts: dict[str, float] = field(default_factory=dict)
     loaded: bool = False
     ended: range | None = None  # the rows of a unit that it has committed
-    asks: bool = False  # for one more unit, and waits for that or for None
-    is_idle: bool = False  # again, and has let go of any unit that it has not ended
+    asks: bool = False  # it wants another unit, and blocks until it is sent one or None
+    is_idle: bool = False  # it has become idle, and has released any unfinished unit
     error: Exception | None = None  # that left it idle
 
 

@@ -37,7 +37,7 @@ class Parent(Protocol):
 
 
 class _ParentProcess:
-    """The process that started this one, which does not outlive it."""
+    """The link to the parent process. This process exits when the parent does."""
 
     def __init__(self, channel: Channel, meter: SharedMeter) -> None:
         self.units: queue.SimpleQueue[Unit | None] = queue.SimpleQueue()
@@ -104,7 +104,7 @@ def serve(plan: Plan, parent: Parent, pool: Workers, meter: SharedMeter, log: Lo
             lease = ExitStack()
             try:
                 lease.enter_context(holding(plan, unit.rows, meter))
-            except Busy:  # whoever holds the rows may be a replica that was given up for lost, and is not
+            except Busy:  # the holder may be a replica that was presumed dead but is still running
                 return
             yield ending(unit, lease)
             parent.tell(asks=True)

@@ -20,7 +20,7 @@ FEWEST_GPU_ROWS = 1024
 FEWEST_CPU_ROWS = 128
 # The first units, before a replica's speed is known, are this many times that.
 FIRST_BATCHES = 8
-# Spanning this many times its rows, a unit ends with the part, so that sealing is shared out too.
+# A unit whose range reaches this many times its size ends at the part's end, to spread out the sealing.
 MOST_SPANNED = 16
 
 
@@ -50,7 +50,7 @@ class Units:
             self._survey = Survey(reader, rows, ledger.pending(rows), readers=2 * replicas)
         self._with_followers: set[range] = set()  # of the units that are out
         self._with_gaps: set[range] = set()
-        self._to_sweep: dict[range, float] = {}  # from when
+        self._to_sweep: dict[range, float] = {}  # the earliest time for each
 
     def __bool__(self) -> bool:
         return bool(self._rest or self._to_sweep)
@@ -103,10 +103,10 @@ class Units:
         while (is_in_part := len(self._indices) > 0) or self._has_rows():
             may_span_more = is_in_part or spanned < MOST_SPANNED * size
             if count < size and may_span_more and num_bytes < self._most_bytes:
-                # Rather a longer unit than a group cut in two.
+                # Prefer a longer unit to splitting a group.
                 claim, passed = self._claim(size - count, min(max(size - count, size // 4), CLAIM_ROWS))
             elif self._rest.start == self._start and spanned <= FEWEST_ROWS < size:
-                # A shard's first rows show it to be hopeless only if one replica has them all.
+                # Fail-fast needs all of a shard's first rows on one replica.
                 claim, passed = self._claim(FEWEST_ROWS + 1 - spanned, 0)
             else:
                 break

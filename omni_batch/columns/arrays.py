@@ -28,7 +28,7 @@ def result_columns(job: Job, stage: Stage, widths: Widths, answers: Sequence[Ans
 
 
 def graded_columns(job: Job, stage: Stage, answers: Sequence[Answer]) -> dict[str, pa.Array]:
-    """Those of the stage's function, where it has seen each try already."""
+    """The columns of the stage's function under `retry`, where it has already run on each answer."""
     return {
         field.name: to_arrow([each.graded and each.graded[field.name] for each in answers], field.type)[0]
         for field in (graded_fields(job, stage) if stage.retry else ())

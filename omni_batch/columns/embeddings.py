@@ -22,7 +22,7 @@ def travels_as_bfloat16(embedding: Embedding) -> bool:
 
 
 def finished_embedding(name: str, embedding: Embedding, pieces: Sequence[Captured]) -> Any:
-    """Pooled over the pieces of a row, normalised and cast. Of an encoder, a list with one for each item."""
+    """Pooled over the pieces of a row, normalised and cast. An encoder gives a vector per media item."""
     items = [_joined(name, embedding, item) for item in zip(*pieces, strict=True)]
     return items if embedding.of == "encoder" else items[0]
 

@@ -47,7 +47,7 @@ def kept_names(job: Job, source: pa.Schema) -> dict[str, str]:
 
 
 def input_names(source: pa.Schema, taken: Set[str]) -> dict[str, str]:
-    """A name for each input column. One that the run has taken gets `input_` before it until it is free."""
+    """A name for each input column. On a clash, `input_` is prefixed until the name is unique."""
     names, used = {name: name for name in source.names}, {*source.names, *taken}
     for name in sorted(taken & names.keys()):
         while names[name] in used:
@@ -74,7 +74,7 @@ def answer_fields(job: Job, stage: Stage, widths: Widths) -> list[pa.Field]:
 
 
 def graded_fields(job: Job, stage: Stage) -> list[pa.Field]:
-    """Those of the stage's function."""
+    """The fields that the stage's function adds."""
     declared = stage.function.fields if stage.function else []
     return [field.with_name(job.prefix(stage) + field.name) for field in declared]
 
@@ -135,7 +135,7 @@ def _splits(job: Job, number: int) -> list[Split]:
 
 
 def _with_pieces(schema: pa.Schema, split: Split) -> pa.Schema:
-    """Names stand for the excerpts of a file, until they are in a prompt."""
+    """A split media column holds placeholder names for its excerpts until the prompt is built."""
     field = schema.field(split.column)
     kind, is_list = field.type, isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
     if split.cuts_media:
@@ -166,7 +166,7 @@ def output_schema(job: Job, source: pa.Schema, added: Sequence[pa.Field]) -> pa.
                 f"two output columns are named {name!r}. Rename yours in embeddings, "
                 "output.conversation or a function's columns."
             )
-    # A split text or list is kept as its pieces. A copy of the whole beside each would grow with its square.
+    # A split text or list is kept as its pieces. Repeating the whole for each would take quadratic space.
     last = len(job.stages) - 1
     view, seen_as = stage_view(job, last, source), view_names(job, last, source)
     cut = {split.column for split in _splits(job, last) if not split.cuts_media}

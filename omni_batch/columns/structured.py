@@ -35,7 +35,7 @@ def parse_answers(answers: list[str | None], kind: pa.DataType) -> pa.Array:
 
 
 def _arrow_type(schema: Any, root: dict[str, Any], within: tuple[str, ...]) -> pa.DataType:
-    """What has no one type, such as a union or a recursive object, is held as JSON text."""
+    """A schema with no single Arrow type, such as a union or a recursive object, is stored as JSON text."""
     if not isinstance(schema, dict):
         return _JSON_TEXT
     if (reference := schema.get("$ref")) is not None:

@@ -35,7 +35,7 @@ Pair = tuple[Row, Any]  # an output row, and what transformers computes for its 
 
 
 def checks(folder: Path, two_ranks: bool) -> Iterator[tuple[str, Callable[[], str]]]:
-    """Each by name. It returns what it measured, or raises."""
+    """Each check with its name. A check returns what it measured, or raises."""
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
     llama = save_tiny_llama(folder / "llama", LAYERS)
@@ -132,7 +132,7 @@ def _within(what: str, errors: list[float], limit: float) -> str:
 
 
 def _vector_error(found: Any, expected: torch.Tensor) -> float:
-    """The distance between them, as a share of the expected length."""
+    """The relative error: their distance divided by the norm of `expected`."""
     found = torch.tensor(found)
     return float((found - expected).norm() / expected.norm()) if found.shape == expected.shape else np.inf
 

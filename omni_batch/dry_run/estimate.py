@@ -35,7 +35,7 @@ def estimate(plan: Plan, sample: InputSample, findings: Findings) -> dict[str, A
     )
     over_long = sum(len(request.positions) for request, error in bad if _OVER_LONG.search(error.message))
 
-    # How many of the job's rows one row stands for: of those read, and of those rendered too.
+    # Scale factors from the sample to the job: one for the rows read, and one for the rows rendered.
     read = sum(len(request.positions) for request in sample.requests)
     measured = sum(len(request.positions) for request, _ in outcomes)
     per_read = len(sample.rows) / max(sample.rows_read, 1)

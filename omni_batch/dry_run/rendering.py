@@ -1,4 +1,4 @@
-"""Render the sample in a process of its own, which keeps vLLM and all that it prints to itself."""
+"""Render the sample in a process of its own, to keep vLLM and its logging out of this one."""
 
 import pickle
 import subprocess
@@ -64,7 +64,7 @@ def _add_served(found: Findings, number: int, settings: StageSettings, works: li
 
 
 def _summed(first: Measure | RowError, other: Measure | RowError) -> Measure | RowError:
-    """Of two inputs of one request."""
+    """Combine the measures of two inputs of one request."""
     if isinstance(first, RowError) or isinstance(other, RowError):
         return first if isinstance(first, RowError) else other
     return replace(first, prompt_tokens=first.prompt_tokens + other.prompt_tokens, samples=first.samples + 1)

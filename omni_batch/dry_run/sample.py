@@ -31,7 +31,7 @@ FETCH_THREADS = 16
 
 @dataclass(frozen=True)
 class InputSample:
-    rows: range  # that it stands for
+    rows: range  # that the sample represents
     rows_read: int
     kept_bytes: int  # of those rows' columns that go on to the output
     requests: list[Request]  # of the first stage: those of the first rows, then the rest in random order

@@ -1,6 +1,6 @@
 """What a function uses of the user's code, beyond the functions and constants of its own module.
 
-Lists, dicts and other objects are known by the statements that define them, since their values may be
+Lists, dicts and other objects are hashed by the statements that define them, since their values may be
 caches or counters that differ in every run.
 """
 
@@ -35,7 +35,7 @@ def definitions(module_name: str, names: Iterable[str]) -> Iterator[tuple[str, s
 def _imported(
     package: str | None, statement: ast.Import | ast.ImportFrom, wanted: set[str]
 ) -> Iterator[tuple[str, set[str]]]:
-    """The modules that the wanted names come from, each with its names. A module is wanted whole."""
+    """The modules that the wanted names come from, each with its names. For a module, that is all."""
     origin = ""
     if isinstance(statement, ast.ImportFrom):
         origin = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)

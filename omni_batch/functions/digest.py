@@ -46,7 +46,7 @@ def describe(config: FunctionConfig | None, key: str) -> dict[str, Any] | None:
 
 
 def pinned(config: FunctionConfig) -> FunctionConfig:
-    """For a process that plans the job again, and has no source for a script's or a notebook's code."""
+    """Attach the function's hashes, for another process that lacks a script's or a notebook's source."""
     if isinstance(config.call, str):
         return config
     parts = list(_parts(config.call, set()))
@@ -117,7 +117,7 @@ def _used_by(function: FunctionType) -> Iterator[Any]:
 
 
 def _source(definition: FunctionType | type) -> str:
-    """Or the compiled code: a lambda's source is its whole line, and a REPL's function has none."""
+    """The source, or else the bytecode: a lambda's source is its whole line, and a REPL keeps none."""
     with suppress(OSError, TypeError):
         if definition.__name__ != "<lambda>":
             return inspect.getsource(definition)
@@ -138,7 +138,7 @@ def _constant(value: Any) -> str:
 
 
 def _globals_read(code: CodeType) -> Iterator[str]:
-    """Once for each read, in order, which stored hashes depend on."""
+    """The names in order, with repeats. Stored hashes depend on both."""
     yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -1,4 +1,4 @@
-"""The border around each row's work: whatever goes wrong with one row, a hang too, is that row's error.
+"""Per-row fault isolation: an exception or a hang becomes that row's error.
 
 Nothing is timed row by row. A timer looks at the count of finished rows, ten times in each timeout.
 """
@@ -38,7 +38,7 @@ def each_row(
 ) -> list[T | RowError]:
     """What `call` returns for each item, or the error in its place. `what` names `call` in messages.
 
-    With `needs_signals`, the calls are made on the main thread where it offers that.
+    With `needs_signals`, the calls run on the main thread if that is `serving`.
     """
 
     def outcome(item: Item) -> T | RowError:
@@ -82,7 +82,7 @@ def row_error(stage: ErrorStage, message: str) -> RowError:
 
 
 def _stall_check(done: list[Any]) -> Callable[[], bool]:
-    """Whether `done` has not grown in `_CHECKS` calls. Counting leaves out any time spent suspended."""
+    """Whether `done` has not grown in `_CHECKS` calls. Unlike a clock, this ignores suspensions."""
     count, idle = -1, 0
 
     def is_stalled() -> bool:
@@ -94,9 +94,9 @@ def _stall_check(done: list[Any]) -> Callable[[], bool]:
 
 
 def _collect_here(outcomes: Iterator[T], interval_s: float) -> list[T]:
-    """The outcomes up to one that stalls. A signal ends a sleep, a loop and a regular expression alike.
+    """The outcomes before the first that hangs. A signal interrupts sleeps, loops and regexes alike.
 
-    The work stays on the main thread, as graders that set alarms of their own need it to.
+    The work stays on the main thread, which graders that use SIGALRM need.
     """
     done: list[T] = []
     is_stalled = _stall_check(done)

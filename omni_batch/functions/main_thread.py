@@ -1,6 +1,6 @@
 """Running users' functions on the main thread, on behalf of the thread that reads the rows.
 
-Only there can a signal end a call into C that holds Python's lock, such as a regular expression's.
+Only there can a signal interrupt C code that holds the GIL, such as a regex match.
 """
 
 import queue
@@ -29,7 +29,7 @@ def run_on_main_thread(step: Step) -> bool:
 
 @contextmanager
 def serving() -> Iterator[Step]:
-    """Gives a function to call often, which takes one step of what is waiting."""
+    """Yields a function for the main loop to poll. Each call runs one step of the queued work."""
     global _is_served
     if threading.current_thread() is not threading.main_thread():
         yield lambda: False

@@ -1,4 +1,4 @@
-"""The runner's memory budget: bytes are counted wherever they wait, and a full step holds back the rest."""
+"""The runner's memory budget: each step counts its buffered bytes, and a full one blocks its input."""
 
 import ctypes
 import threading
@@ -18,9 +18,9 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 class Account:
     """The bytes that wait at one step of the pipeline. Thread-safe.
 
-    More fit if they are within this step's limit, and if later steps that are past their limits leave room.
-    They also fit, however many, if the account holds nothing but the caller's `own` bytes. So no row is too
-    large, and no step waits for one that waits for it.
+    New bytes fit if they are within this step's limit, and within the combined limits of it and later steps.
+    Any amount fits if the account holds only the caller's `own` bytes. So no row is ever too large,
+    and steps cannot deadlock.
     """
 
     def __init__(self, limit: int, then: Self | None = None) -> None:
@@ -74,7 +74,7 @@ class Account:
 
 
 class Budget:
-    """`run.lookahead_mb` for rows that have been read, and `run.window_mb` for all that becomes of them.
+    """`run.lookahead_mb` covers rows read ahead, and `run.window_mb` their media, requests and results.
 
     Each step has a share of its own, so that a fast one cannot crowd out the engine's requests.
     """

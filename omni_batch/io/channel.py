@@ -14,7 +14,7 @@ _MIN_BYTES_APART = 64 << 10  # a smaller array is cheaper to copy than a system 
 
 
 class Channel:
-    """Large arrays travel beside the pickle, each in one system call that holds no GIL.
+    """Large arrays are sent out of band, each in one system call that releases the GIL.
 
     `multiprocessing` would copy them twice more, and take the GIL from the engine every 64 KB.
     """

@@ -17,14 +17,14 @@ def module_command(module: str, *arguments: object) -> list[str]:
 
 
 def with_our_path(environment: Mapping[str, str]) -> dict[str, str]:
-    """The child imports what this process can, such as a logits processor beside the user's script."""
+    """Pass on `sys.path`, so that the child finds the user's modules, such as a logits processor."""
     return {**environment, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def start_child(
     module: str, arguments: Sequence[str], channels: int, environment: Mapping[str, str], **options: Any
 ) -> tuple[subprocess.Popen[Any], list[Channel]]:
-    """In a session of its own. Its last arguments are the descriptors of its ends of the channels."""
+    """Start it in a new session. The channels' file descriptors are appended to its arguments."""
     ours, theirs = zip(*(socket.socketpair() for _ in range(channels)), strict=True)
     descriptors = [end.fileno() for end in theirs]
     process = subprocess.Popen(
@@ -47,6 +47,6 @@ def wait_briefly(process: subprocess.Popen[Any], seconds: float = 1) -> None:
 
 
 def fatal_signal(process: subprocess.Popen[Any]) -> str | None:
-    """The name of the signal that has just ended it, if one has."""
+    """The name of the signal that killed the process, if any."""
     wait_briefly(process)
     return signal.Signals(-status).name if (status := process.returncode or 0) < 0 else None

@@ -26,7 +26,7 @@ STATE = ".omni_batch"
 TEMPORARY = f"{STATE}/tmp"  # where a file is written before it is renamed into place
 
 RETRY_DELAYS_S: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30, 60)
-# On these a put is atomic. Anywhere else a file is written aside and renamed.
+# On these a put is atomic. Anywhere else a temporary file is written and renamed.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "hf", "memory"}
 _MOVING_THREADS = 32
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -49,7 +49,7 @@ class Folder:
         self._patient = True
         self.local_path = Path(root) if isinstance(self._fs, LocalFileSystem) else None
         self.url = root if self.local_path else url.rstrip("/")
-        # Called before rows are committed; a lease puts its check here.
+        # Called before rows are committed. A lease sets it to a check that the lease is still held.
         self.fence: Callable[[], None] = lambda: None
 
     def __str__(self) -> str:
@@ -91,7 +91,7 @@ class Folder:
         return self._attempt(f"read {next(iter(lengths))}", fetch) if lengths else []
 
     def load(self, name: str, parse: Callable[[BinaryIO], T]) -> T:
-        """What `parse` makes of the open file, of which it need not read all."""
+        """Call `parse` on the open file and return its result. It may read only part of the file."""
 
         def load() -> T:
             with self._fs.open(self._path(name), "rb", cache_type="none") as file:
@@ -121,7 +121,7 @@ class Folder:
         self._attempt(f"write {name}", put, may_be_missing=False)
 
     def create(self, name: str, data: bytes) -> bool:
-        """Write a file unless it exists. Of several who try at once, the storage lets one succeed."""
+        """Write a file unless it exists. Of several concurrent writers, exactly one succeeds."""
 
         def create() -> bool:
             try:
@@ -282,7 +282,7 @@ class Folder:
     def _may_pass(self, error: Exception) -> bool:
         code = getattr(error, "errno", None)
         if self.local_path:
-            # ENOENT: a starting runner swept away the file that was being written aside.
+            # ENOENT: a starting runner deleted the temporary file that was being written.
             return code in _NETWORK_DISK_OUTAGE or code == errno.ENOENT
         return code not in _DISK_FULL and not isinstance(error, PermissionError | FileNotFoundError)
 

@@ -1,4 +1,4 @@
-"""Trying again after a failure that may pass."""
+"""Retrying after a transient failure."""
 
 from collections.abc import Callable, Sequence
 

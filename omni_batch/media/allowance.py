@@ -18,7 +18,7 @@ class Allowance:
         self._held = self._bytes = 0
 
     def reserve(self, num_bytes: int) -> None:
-        """Add to what the current row holds. Raises ValueError if no wait would make room for that."""
+        """Add to what the current row holds. Raises ValueError if that could never fit."""
         self._bytes += num_bytes
         if self._bytes > self._max_bytes:
             raise ValueError(

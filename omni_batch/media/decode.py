@@ -26,7 +26,7 @@ from omni_batch.secrets import printable
 
 _MAX_CHANNELS = 32
 
-# Told how many bytes are about to be decoded. It may wait for memory, or raise.
+# Called with the number of bytes about to be decoded. It may wait for memory, or raise.
 Reserve = Callable[[int], None]
 
 
@@ -35,7 +35,7 @@ def unlimited(num_bytes: int) -> None:
 
 
 def decode_image(media: Media, limits: Limits, reserve: Reserve = unlimited) -> Image.Image:
-    """Upright RGB pixels, with transparency laid on white and no metadata left to act on twice."""
+    """Upright RGB pixels, composited on white, with no EXIF that could rotate them again."""
     from vllm.multimodal.image import convert_image_mode, open_image
 
     from omni_batch.media.shared_image import SharedImage
@@ -86,7 +86,7 @@ def upright_image(
 def decode_audio(
     media: Media, rate: int | None, limits: Limits, reserve: Reserve = unlimited
 ) -> tuple[np.ndarray, float]:
-    """Mono float32 samples at `rate`, or with None at the clip's own, and that rate."""
+    """Mono float32 samples and their rate. With a `rate` of None, the clip is not resampled."""
     with content_of(media) as content:
         if isinstance(content, Tensor):
             return _excerpt_of(*_audio_of_array(to_numpy(content), media.rate, rate, limits), 0, media)

@@ -34,7 +34,7 @@ def page_count(source: Source) -> int:
 
 
 def page_image(source: Source, excerpt: Excerpt, check_size: Callable[[int, int], None]) -> Image.Image:
-    """`check_size` is told the width and height before any pixel is made."""
+    """`check_size` is called with the width and height before anything is decoded."""
     number = int(excerpt.start)
     if not _is_pdf(source):
         with opened(source) as file:

@@ -138,7 +138,7 @@ class Fetcher:
         was_up = False
         try:
             for attempt in attempts(web.RETRY_DELAYS_S, lambda error: _fault_of_name(error) is None):
-                # Asked before the last attempt too, so that the end of an outage is not taken for a bad file.
+                # Also checked before the last attempt, or the end of an outage would look like a bad file.
                 is_last = attempt.retry_state.attempt_number > len(web.RETRY_DELAYS_S)
                 was_up = is_last and is_own and self._is_up(store, path)
                 with attempt:
@@ -153,7 +153,7 @@ class Fetcher:
         return content
 
     def _is_up(self, store: fsspec.AbstractFileSystem, refused: str) -> bool:
-        """Whether the root's storage gives out any other file."""
+        """Whether any other file can be read from the root's storage."""
 
         def read(path: str) -> None:
             store.cat_file(path, start=0, end=1)

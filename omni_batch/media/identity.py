@@ -12,7 +12,7 @@ from omni_batch.records import Media, Tensor
 
 def with_content(media: Media, content: bytes | Tensor) -> Media:
     if isinstance(content, Tensor):
-        # A context of its own, so that no file can be written to hash like an array.
+        # A separate hash context, so that no crafted file can collide with an array.
         context = f"omni_batch array {content.shape} {content.dtype} {media.rate} {media.is_embedding}"
         digest = blake3(content.data, derive_key_context=context)
     else:

@@ -15,14 +15,14 @@ _current: ContextVar["Reservation | None"] = ContextVar("reservation", default=N
 
 
 class NoRoom(BaseException):
-    """Like a cancellation, it is no failure, and passes the handlers that retry or blame the row."""
+    """A BaseException, so that handlers which retry or fail the row do not catch it."""
 
     def __init__(self, size: int) -> None:
-        self.size = size  # that the reservation would have come to
+        self.size = size  # the total that the reservation needed
 
 
 def reserve(size: int) -> None:
-    """For a reader, before it holds `size` bytes of the item that it is fetching.
+    """A reader calls this before it buffers `size` bytes of the item that it is fetching.
 
     Raises `NoRoom` rather than wait, since a download that stood still would time out.
     """
@@ -38,7 +38,7 @@ class Reservation:
         self._fetch, self._account = fetch, account
         self._found: dict[Media, Media] = {}
         self.size, self.used = size, 0
-        self._is_first_row = True  # which may pass the limit, if it has the account to itself
+        self._is_first_row = True  # it may exceed the limit if nothing else is in the account
 
     def fetch(self, media: Media) -> Media:
         if media not in self._found:
@@ -76,7 +76,7 @@ class BoundedFetcher:
 
     def __init__(self, fetch: Fetch, account: Account) -> None:
         self._fetch, self._account = fetch, account
-        self._latest_size = 0  # waiting for this much first, few downloads have to start again
+        self._latest_size = 0  # reserved up front, so that few downloads have to restart
 
     def complete(self, rows: list[T], fill: Callable[[T, Fetch], None]) -> Iterator[tuple[list[T], int]]:
         """`fill` each row with its media. Yields them in as few groups as fit, each with the bytes that the

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
-# Here a packet holds one frame and the time at which it is shown, so sorting the times numbers the frames.
+# In these a packet holds one frame and its timestamp, so sorting by timestamp gives the frame numbers.
 _CODECS = ("h264", "hevc", "vp9", "av1")
 _CONTAINERS = ("mov", "matroska")
-# Seeking has costs of its own, and must leave out a quarter of the packets.
+# Seeking has overhead, so it pays only if it skips at least a quarter of the packets.
 _MAX_SHARE_DECODED = 0.75
 _MIN_GAP = 4
 # H.273's codes for BT.709, unspecified, BT.601 and sRGB. OpenCV maps wider colours and HDR; PyAV does not.
@@ -135,7 +135,7 @@ def _decoded(container: av.container.InputContainer, runs: list[range], wanted: 
 
 
 def _can_skip_unreferenced(decoder: Any) -> bool:
-    """HEVC marks a frame that its own temporal layer does not refer to, although a higher layer may."""
+    """In HEVC, a frame that is marked as unreferenced may still be used by a higher temporal layer."""
     header = decoder.extradata or b""
     has_one_layer = len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1
     return decoder.name == "h264" or (decoder.name == "hevc" and has_one_layer)

@@ -1,4 +1,4 @@
-"""Tensors as bytes, shape and dtype: the only form that crosses every process border inside vLLM."""
+"""Tensors as bytes, shape and dtype: the only form that crosses every process boundary inside vLLM."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -44,7 +44,7 @@ class OmniRenderer(BaseRenderer):
 
 
 class _NoMedia(dict[str, Any]):
-    """Empty, yet true: vLLM tests the truth of a prompt's media to choose the multimodal processor."""
+    """Empty but truthy, since vLLM chooses the multimodal processor only if a prompt's media are truthy."""
 
     def __bool__(self) -> bool:
         return True

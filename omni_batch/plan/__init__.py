@@ -1,4 +1,4 @@
-"""What a job's first run fixes for all later runs and shards."""
+"""The plan: what a job's first run pins for all later runs and shards."""
 
 from omni_batch.plan.identity import result_identity
 from omni_batch.plan.make import make_plan

@@ -18,7 +18,7 @@ TURNS = 3
 
 @contextmanager
 def turn_to_plan(job: Job) -> Iterator[None]:
-    """Wait while another shard plans. It only saves work: any number may plan at once, and one plan wins."""
+    """Wait while another shard plans. This is only an optimisation: concurrent planning is safe."""
     with ExitStack() as held:
         _wait(job, held)
         yield

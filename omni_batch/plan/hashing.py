@@ -10,7 +10,7 @@ from blake3 import blake3
 from omni_batch.errors import RowError
 from omni_batch.records import Prompt
 
-# A plan with no `hash_version` has version 1, which told 0 from 0.0.
+# A plan with no `hash_version` has version 1, which hashed 0 and 0.0 differently.
 HASH_VERSION = 2
 
 # A stage as plan.json holds it.
@@ -60,7 +60,7 @@ def _normalised(value: Any) -> Any:
 
 
 def _written_as(value: Any, other: Any) -> Any:
-    """With each number that `other` has too written as it is there."""
+    """`value`, with each number that equals its counterpart in `other` given that one's type."""
     if isinstance(value, dict) and isinstance(other, dict):
         return {key: _written_as(each, other.get(key)) for key, each in value.items()}
     if isinstance(value, list) and isinstance(other, list) and len(value) == len(other):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # The first plans of format 1 do not record this.
 _NOT_IN_EVERY_PLAN = ".function.dependencies"
-# A release that knows of no growth and no updates takes these for changes, and so leaves the folder alone.
+# Releases from before growth and updates see these keys as changed settings, and so refuse the folder.
 EDITION = "edition of the parts"
 _ROW_ORDER = "order of the source's rows"
 _FILE_ORDER = "order of the source files"

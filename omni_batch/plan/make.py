@@ -1,4 +1,4 @@
-"""Make a job's plan, or take up the one that its output folder holds."""
+"""Make a job's plan, or resume the one in its output folder."""
 
 import logging
 from collections.abc import Callable
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class _NeedsScan(Exception):
-    """The stored plan does not tell all about the source."""
+    """The stored plan's snapshot does not cover the source."""
 
 
 def make_plan(job: Job, check: Callable[[Source], None], is_planned: bool = False) -> Plan:
@@ -48,7 +48,7 @@ def make_plan(job: Job, check: Callable[[Source], None], is_planned: bool = Fals
 
 
 def overwrites_alone(job: Job) -> bool:
-    """Shards start at any time and start again, so for them overwriting never deletes this same job."""
+    """False for shards: they start and restart at any time, so must not delete their own job's rows."""
     return job.run.overwrite and not is_sharded(job)
 
 
@@ -79,8 +79,8 @@ class _Planner:
             plan = self._continued(*updates[-1], found)
             return plan and plan.updating(earlier[:-1])
 
-        # A first run.overwrite asks the hub again. Repeated, it must find its own job, whatever is there now.
-        # An update is to bring the rows up to date, so it asks for the dataset, and keeps the models.
+        # A new run.overwrite resolves hub revisions again. A resumed one keeps those that it pinned.
+        # An update resolves the dataset's revision again, and keeps the pinned models.
         known = resumable
         if overwrites_alone(job) and not is_overwriting(output):
             known = _unpinned(known) and _unpinned(known) | {"commits": {}}
@@ -116,7 +116,7 @@ class _Planner:
             raise _NeedsScan
 
     def _goes_on(self, stored: StoredPlan, found: Resolved) -> bool:
-        """Whether this is the stored job, with at most more rows. One with no rows is simply replaced."""
+        """Whether this is the stored job, unchanged or with rows added. An empty job is replaced instead."""
         if not changes(stored["settings"], found.settings):
             return True
         may_grow = found.source.has_old_rows and stored["rows"] and not self.job.run.overwrite
@@ -161,7 +161,7 @@ class _Planner:
         return record
 
     def _updating(self, records: list[StoredPlan], earlier: list[Folder], found: Resolved) -> Plan | None:
-        """A new update, after the output and the unfinished updates, which have these records."""
+        """Begin an update. `records` are the plans of the output and of its unfinished updates."""
         output, edition = self.output, edition_of(records[-1]) + 1
         folder = update_folder(output, edition)
         # A recorded run.reuse tells later jobs that the folder holds copied answers.
@@ -222,7 +222,7 @@ def _stored_plan(folder: Folder, job: Job) -> StoredPlan | None:
 
 
 def _resumable(folder: Folder, job: Job, stored: StoredPlan | None) -> StoredPlan:
-    """The stored plan, if this run is to go on with it should it be of the same job. Otherwise empty."""
+    """The stored plan if this run may resume it, provided that the job matches. Otherwise empty."""
     if not stored or stored["format_version"] != FORMAT_VERSION:
         return {}
     return {} if overwrites_alone(job) and not is_unfinished(folder, stored["rows"]) else stored

@@ -29,7 +29,7 @@ class Plan:
     digest: str  # of the stored plan
     edition: int
     cuts: Sequence[int]
-    version_1_stages: list[StoredStage] | None  # a folder keeps the hashes that it began with
+    version_1_stages: list[StoredStage] | None  # a folder keeps its original hash version
     added_reuse: int = 0  # how many of the first folders in run.reuse an update put there
 
     @classmethod
@@ -38,12 +38,12 @@ class Plan:
         return cls(job, source, record["part_rows"], folder, folder, *stored)
 
     def updating(self, earlier: Sequence[Folder]) -> Self:
-        """As an update of the first of these folders, which reuses the answers in all of them."""
+        """This plan as an update of `earlier[0]`, reusing the answers in all of `earlier`."""
         job = with_reuse(self.job, [*(folder.url for folder in earlier), *self.job.run.reuse])
         return replace(self, job=job, output=earlier[0], added_reuse=len(earlier))
 
     def applied(self) -> Self:
-        """Once the update is in place."""
+        """This plan after its update has been moved into place."""
         return replace(self, job=self.given_job, folder=self.output, added_reuse=0)
 
     @property
@@ -55,7 +55,7 @@ class Plan:
         return with_reuse(self.job, self.job.run.reuse[self.added_reuse :])
 
     def shares(self) -> list[range]:
-        """This shard's rows: its share of the old and of the new, so that no shard has all the new."""
+        """This shard's ranges. Each addition to the source is split separately, to balance the new rows."""
         run = self.job.run
         bounds = [0, *(self.cuts if is_sharded(self.job) else ()), self.source.num_rows]
         shares = [range(a + (own := run.rows_of(b - a)).start, a + own.stop) for a, b in pairwise(bounds)]

@@ -31,7 +31,7 @@ def update_folder(output: Folder, edition: int) -> Folder:
 
 
 def unfinished_updates(output: Folder, stored: StoredPlan) -> list[tuple[Folder, StoredPlan]]:
-    """Oldest first. Only the last goes on; the others were given up, and serve for reuse."""
+    """Oldest first. Only the last is resumed. The others were abandoned, but their answers are reused."""
     editions = sorted(int(name) for name in output.below(UPDATES).entries() if name.isdecimal())
     folders = [update_folder(output, edition) for edition in editions if edition > edition_of(stored)]
     found = [(folder, read_plan(folder)) for folder in folders]
@@ -46,7 +46,7 @@ def edition_being_applied(output: Folder) -> int | None:
 
 
 def is_being_applied(output: Folder, edition: int) -> bool:
-    """Or has been."""
+    """Also true once it has been applied."""
     return edition_being_applied(output) == edition or _edition_in(output) == edition
 
 

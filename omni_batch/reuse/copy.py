@@ -55,11 +55,11 @@ class Copier:
         self._claims = Claims(plan, number, self.index, self._sampled)
         self._fetcher = BoundedFetcher(source_fetcher(plan).fetch, budget.fetched)
         self._known_otherwise: set[str] = set()  # requests to compute that the index has under another key
-        # The ids and entries of the known branches of rows that have others to compute.
+        # Ids and entries of the reusable branches of rows that also have branches to compute.
         self._later = np.zeros(0, np.int64), np.zeros(0, ENTRY)
 
     def copy(self, pending: Iterable[np.ndarray]) -> Iterator[int]:
-        """Commit the rows that are known whole. Yields how many, often enough to show progress."""
+        """Commit the rows that are fully reusable. Yields how many, often enough to show progress."""
         tables: list[pa.Table] = []
         entries: list[np.ndarray] = []
         later = [self._later]
@@ -104,7 +104,7 @@ class Copier:
 
     def _found(self, pending: Iterable[np.ndarray]) -> Iterator[tuple[pa.Table, np.ndarray]]:
         for run in _runs(pending):
-            # The committed rows in between are hashed too, because they have claims.
+            # Committed rows in between are hashed too, since they count in the assignment of samples.
             first, stop = int(run[0][0]), int(run[-1][-1]) + 1
             is_pending = np.zeros(stop - first, bool)
             for each in run:

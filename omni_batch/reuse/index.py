@@ -35,7 +35,7 @@ class Origin(NamedTuple):
     """One stage of an earlier output."""
 
     folder: int  # its place in run.reuse
-    serves: bool  # whether its answers are for the index's stage
+    serves: bool  # whether the index's stage may reuse its answers
     hashing: Hashing
     store: Store
     is_own: bool  # it is the output folder that run.update is to replace, or lies within that
@@ -221,7 +221,7 @@ def _successor(earlier: StoredStage, position: int, rivals: dict[int, StoredStag
 def _holdings(origin: Origin) -> Iterator[Part | Extent]:
     """A part that overlaps another would offer its answers twice.
 
-    Another job's journal changes while that runs, so only an update reads one, whose rows it would lose.
+    Another job may be writing its journal, so only an update reads one: its own, which it will delete.
     """
     store, covered = origin.store, 0
     for part in store.parts.starting_in(EVERY_ROW):

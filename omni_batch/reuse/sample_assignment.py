@@ -59,7 +59,7 @@ class Claims:
         return copies
 
     def _claim_index(self) -> None:
-        """Copies have other numbers in another index, and so might be given out twice."""
+        """Record which index is used. Another would number the copies differently, and could repeat one."""
         self._plan.folder.create(_index_file(self._stage), self._index.digest.encode())
         self._has_claimed = True
         if claimed_index(self._plan, self._stage) != self._index.digest:
@@ -77,7 +77,7 @@ class Claims:
                 if start in rows
                 else self._hashed(start, rows.start)
             )
-            # With one request a row, the ids go without saying.
+            # With one request a row, the ids are implied by position.
             recorded = b"".join((each if self._has_branches else each["key"]).tobytes() for each in found)
             if recorded and not folder.create(name, recorded):
                 recorded = folder.read(name)

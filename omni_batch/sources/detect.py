@@ -36,7 +36,7 @@ BY_SUFFIX = {suffix: name for name, (_, suffixes) in reversed(FORMATS.items()) f
 
 
 def choose_format(given: str | None, files: Sequence[StoredFile], exact: Set[str]) -> str:
-    """`exact` names the files that were given one by one; the rest lie in a folder or match a glob."""
+    """`exact` holds the files that were named explicitly; the rest came from a folder or a glob."""
     named = [file for file in files if file.name in exact]
     found = [file for file in files if file.name not in exact]
     if given is not None:
@@ -84,7 +84,7 @@ def make_readers(
         ]
     reader, suffixes = FORMATS[format]
     chosen = [file for file in files if file.name in exact or suffix_of(file.name) in suffixes]
-    # With no file of the format's usual name, the format is for those whose names tell nothing.
+    # If no file has the format's suffix, fall back on the files with unknown suffixes.
     chosen = chosen or [file for file in files if _format_of(file) is None]
     if not chosen:
         raise JobError(f"source.path: found no {format} file.")

@@ -1,4 +1,4 @@
-"""Hashes of files, by which one that was only touched, copied or appended to is told from an edited one."""
+"""File hashes, which distinguish an edited file from one that was only touched, copied or appended to."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from blake3 import blake3
 from omni_batch.sources.reader import Reader
 from omni_batch.sources.storage import BUFFER_BYTES, StoredFile
 
-# What may be read only to be hashed: some seconds on a fast disk, before the job's first row.
+# The most that is read just for hashing. It delays the first row by some seconds on a fast disk.
 MAX_BYTES = 4 << 30
 _OPEN_BYTES = 128 << 10  # opening a file costs about as much as reading this
 

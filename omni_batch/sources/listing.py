@@ -71,7 +71,7 @@ class Listing:
 
     root: Place
     infos: list[Info]
-    is_exact: bool = False  # the files were named one by one, so none may be passed over
+    is_exact: bool = False  # the files were named explicitly, so none may be skipped
     ignored: list[str] = field(default_factory=list)  # hidden files and folders, from `root`
 
     def files(self, root: str | None = None) -> list[StoredFile]:

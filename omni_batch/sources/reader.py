@@ -24,7 +24,7 @@ MARK_BYTES = 16 << 20
 class Scan:
     num_rows: int
     schema: pa.Schema
-    marks: list[tuple[int, int]] = field(default_factory=list)  # a row, and where to seek for it
+    marks: list[tuple[int, int]] = field(default_factory=list)  # seek points: a row and its offset
     is_whole: bool = True  # false if it stopped at the limit
     skipped: Skipped = field(default_factory=Skipped)
     digest: str | None = None  # of the content, where that was cheap to hash

@@ -1,4 +1,4 @@
-"""Scanning a file, with as little reading as an earlier scan allows, and proving that its old rows remain."""
+"""Scanning a file, reusing an earlier scan where possible, and checking that its old rows are unchanged."""
 
 from codecs import BOM_UTF8
 from collections import deque
@@ -37,7 +37,7 @@ class Scanned(NamedTuple):
     scan: Scan
     # Whether each row of the earlier scan is proved to be there, unchanged.
     is_continued: bool = False
-    # Of a folder whose files are rows: where in `Reader.members` the earlier rows are.
+    # For a folder whose files are rows: the earlier rows' positions in `Reader.members`.
     old_places: Sequence[int] = ()
 
 
@@ -47,7 +47,7 @@ class Scanner:
     before_scan: Callable[[], None]
 
     def __call__(self, reader: Reader, earlier: Earlier | None, wanted: int | None) -> Scanned:
-        """`wanted` rows are enough."""
+        """The scan may stop after `wanted` rows."""
         if earlier is None:
             return Scanned(self._scan(reader, wanted))
         places = _old_places(reader, earlier.scan)
@@ -114,7 +114,7 @@ def _was_only_touched(reader: Reader, earlier: Earlier) -> bool:
 
 
 def _has_only_gained(reader: Reader, earlier: Earlier, places: Sequence[int]) -> bool:
-    """Whether a folder has the files that it had, and its metadata file the lines."""
+    """Whether a folder still has all its old files, and its metadata file all its old lines."""
     old, table = earlier.scan, reader.metadata
     members = [reader.members[place] for place in sorted(places)]
     version, digest = old.metadata or ("", None)
@@ -166,7 +166,7 @@ def _is_json_lines(file: StoredFile) -> bool:
 
 
 def _with_new_lines(reader: TextReader, old: Scan, size: int) -> Scan | None:
-    """The scan of the whole file, from that of what follows `size`. None where that might differ."""
+    """Extend the old scan with the bytes after `size`. None if a full scan might give another result."""
     if reader.file.codec or not old.is_whole or not old.num_rows:
         return None
     rest = reader.file.part(size, reader.num_bytes)

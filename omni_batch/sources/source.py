@@ -147,7 +147,7 @@ class Source:
         return spans
 
     def _partition(self, name: str, scan: Scan) -> Partition:
-        """A column that the file holds itself goes before its folder's name."""
+        """A column in the file takes precedence over a partition key of the same name."""
         partition = partition_of(name) if self._folder_columns else {}
         return {key: value for key, value in partition.items() if key not in scan.schema.names}
 

@@ -36,14 +36,14 @@ CODECS = {
     ".lz4": "lz4",
     ".xz": "xz",
 }
-# What file systems call the thing that changes with the content, the most telling first.
+# The keys under which file systems report a file's version, the most reliable first.
 VERSION_KEYS = ("blob_id", "ETag", "etag", "Digest", "mtime", "LastModified", "last_modified", "created")
 _FINAL = (JobError, FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def retrying(action: Callable[[], T], what: str) -> T:
-    """Do something with storage. Answers that waiting will not change pass through."""
+    """Run a storage operation with retries. Permanent errors are raised at once."""
     try:
         return attempts(RETRY_DELAYS_S, lambda error: not isinstance(_cause(error), _FINAL))(action)
     except Exception as error:  # each file system has exceptions of its own

@@ -26,7 +26,7 @@ from omni_batch.store.tables import (
 
 class Segment(NamedTuple):
     name: str
-    rows: range  # from its first row to its last; it need not hold all between
+    rows: range  # from its first row to its last; there may be gaps
     size: int
     outcome_bytes: int
     written_ns: int

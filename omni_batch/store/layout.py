@@ -44,7 +44,7 @@ def parse_span(name: str) -> range:
 
 
 def span_prefix(rows: range) -> str:
-    """What the names of all spans that start within `rows` begin with, so that a shard lists little else."""
+    """The common prefix of the names of spans that start within `rows`. It narrows a shard's listings."""
     first, last = f"{rows.start:012}", f"{max(rows.start, rows.stop - 1):012}"
     return os.path.commonprefix([first, last])  # noqa: RUF071 (these are digits, not paths)
 

@@ -84,7 +84,7 @@ class Lease:
             heart.join(_RELEASE_TIMEOUT_S)
 
     def _acquire(self) -> None:
-        """Announce, then look: of two who start together, at least one sees the other and steps back."""
+        """Write the lease, then list: of two racing runners, at least one sees the other and backs off."""
         while True:
             self._outlast_rivals()
             self._publish()
@@ -156,7 +156,7 @@ class Lease:
 
 
 class _Fence(list[Lease]):
-    """The leases that this process holds in a folder. A replica's overlap in time."""
+    """The leases that this process holds in a folder. A replica may hold several at once."""
 
     def __call__(self) -> None:
         for held in self.copy():

@@ -53,7 +53,7 @@ def end_overwriting(folder: Folder) -> None:
 
 
 def clear(folder: Folder) -> None:
-    """Delete all but the plan, which stays until the last so that what remains is always true to it."""
+    """Delete everything but the plan, so that whatever survives a crash still matches the plan."""
     data = [name for name in folder.sizes(DATA) if not name.startswith(".")]
     if foreign := [name for name in data if not PART_NAME.fullmatch(name)]:
         raise JobError(

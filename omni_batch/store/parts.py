@@ -111,8 +111,8 @@ class Parts:
         columns: Sequence[str] | None = None,
         reduce: Callable[[pa.Table], pa.Table] = lambda table: table,
     ) -> pa.Table:
-        """Those of `columns` that the part has, and `INDEX`. Of each row group, what `reduce` makes of it is
-        kept. After an outage, that is called again from the first."""
+        """Read `INDEX` and those of `columns` that exist, applying `reduce` to each row group. After an
+        outage the read restarts, so `reduce` may see a row group twice."""
         names = self._columns
         wanted = None if columns is None else {*columns, *names.pieces, names.sample, names.error}
         parse = _read_parquet if self._format == "parquet" else _read_arrow

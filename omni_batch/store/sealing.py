@@ -1,4 +1,4 @@
-"""Moving rows from the journal into parts. Every step may be interrupted, and done again by anyone."""
+"""Moving rows from the journal into parts. Every step is idempotent, and safe to interrupt."""
 
 import threading
 from collections.abc import Iterator, Sequence

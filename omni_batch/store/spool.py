@@ -98,7 +98,7 @@ class Spool:
             self._unload()
 
     def _unload(self) -> None:
-        """Pages that have been read leave this process, and come back if they are read again."""
+        """Drop the mapped pages from this process's resident memory. They are paged in again on demand."""
         if self._mapped is not None:
             self._mapped.madvise(mmap.MADV_DONTNEED)
 

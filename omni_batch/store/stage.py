@@ -104,7 +104,7 @@ class Store:
         )
 
     def examine(self, extent: Extent, look: Callable[[Extent], T]) -> list[T]:
-        """`look` at an extent or, if a seal has just removed its files, at what it has become."""
+        """Call `look` on an extent. If a concurrent seal removed its files, list it again and retry."""
         extents = [extent]
         for _ in range(_RELISTINGS):
             try:

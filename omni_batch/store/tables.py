@@ -127,7 +127,7 @@ class ColumnNames:
         return pa.table(columns).combine_chunks()
 
     def order(self, table: pa.Table) -> list[np.ndarray]:
-        """The keys that an input row's output rows are sorted by. All are 0 in just the first of them."""
+        """Sort keys for an input row's output rows. Only its first output row has 0 in every key."""
         names = [name for name in (*self.pieces, self.sample) if name in table.schema.names]
         return [table[name].fill_null(0).to_numpy() for name in names] or [np.zeros(len(table), np.int32)]
 
@@ -198,7 +198,7 @@ def to_stream(table: pa.Table, sink: pa.NativeFile, compression: str | None = No
 
 
 def in_memory(write: Callable[[pa.NativeFile], None]) -> memoryview:
-    """What `write` writes, which is called twice: first for the size.
+    """The bytes that `write` produces. It is called twice, the first time to measure them.
 
     A growing buffer is copied as it grows, and NumPy asks for huge pages, which cost far fewer page faults.
     """

@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 class Writer:
     def __init__(self, store: Store, rows: range, retry_errors: bool, budget: Budget, stop: int = 0) -> None:
-        """Rows past `rows`, up to `stop`, are journalled too, and left for whoever holds them to seal."""
+        """Rows past `rows`, up to `stop`, are journalled too, but sealed by their lease's holder."""
         self.rows = rows
         self._accepted = range(rows.start, max(rows.stop, stop))
         self.retry_errors = retry_errors
@@ -53,7 +53,7 @@ class Writer:
         self._pieces: list[Extent] = []
         self._starts = np.zeros(0, np.int64)
         self._changed = threading.Condition()  # guards the seven below
-        self._missing: dict[int, np.ndarray] = {}  # by extent, for those in play
+        self._missing: dict[int, np.ndarray] = {}  # by extent, for those in progress
         self._finished: set[int] = set()
         self._buffer: list[pa.Table] = []
         self._unwritten_bytes = 0
@@ -129,7 +129,7 @@ class Writer:
             self._raise_failure()
 
     def cancel_sealing(self) -> None:
-        """From another thread than the one that is closing this. The next runner finishes the seal."""
+        """May be called while another thread closes this writer. The next runner finishes the seal."""
         self._sealer.cancelled.set()
 
     def pending(self, rows: range) -> Iterator[np.ndarray]:
@@ -213,7 +213,7 @@ class Writer:
         return len(segments)
 
     def _compact(self, rows: range) -> None:
-        """Not under another holder, whose listing could miss both the merged segments and the new one."""
+        """Skip rows leased to another runner, whose listing could miss both the old and the new segments."""
         if rows.start in self.rows or not leases(self._store.folder, rows):
             self._sealer.compact(rows)
 

@@ -25,7 +25,7 @@ class CsvReader(FileReader):
     declares_types = False
 
     def scan(self, limit: int | None, offset: int = 0) -> Scan:
-        """With `offset`, only of the rows from that byte."""
+        """With `offset`, scan only the rows from that byte on."""
         empty_lines: list[int] = []
         rows = self._rows(empty_lines, offset)
         names = _names(next(rows, []))
@@ -94,7 +94,7 @@ class CsvReader(FileReader):
                 ) from error
 
     def _dialect(self, text: Iterator[str]) -> tuple[dict[str, Any], Iterator[str]]:
-        """How the header is spelled, which the rows are held to, and the file's lines."""
+        """The dialect detected from the header, which all rows must follow, and the file's lines."""
         skipped, header = next(((n, line) for n, line in enumerate(text) if line.strip()), (0, ""))
         if hint := re.fullmatch(r"sep=(.)\r?\n?", header):  # as Excel writes it
             return {"delimiter": hint[1]}, chain(repeat("\n", skipped + 1), text)

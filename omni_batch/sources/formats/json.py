@@ -92,7 +92,7 @@ class OpenAIBatchReader(JsonReader):
 
 
 def _has_lines(head: bytes, name: str) -> bool:
-    """Whether a file that starts so has one row a line. Either name is used for either layout."""
+    """Whether a file with this start is JSON Lines. Both suffixes are used for both layouts."""
     first_line, line_end, rest = head.lstrip().partition(b"\n")
     first_line = first_line.rstrip()
     if suffix_of(name) in (".jsonl", ".ndjson"):  # here a malformed first line is only a bad row

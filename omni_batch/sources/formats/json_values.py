@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 CHUNK_CHARS = 1 << 20
-_LONGEST_TOKEN = 16  # but for a string, a token that the buffer cuts short fails or ends this near its end
+_LONGEST_TOKEN = 16  # a non-string token that the buffer truncates fails or ends this close to its end
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _decode = json.JSONDecoder().raw_decode
 

@@ -167,7 +167,7 @@ class MediaFolderReader(Reader):
 
 
 def _names(column: pa.ChunkedArray) -> list[list[str] | None]:
-    """The file names in each cell, with Windows' separators turned."""
+    """The file names in each cell, with backslashes replaced by slashes."""
     cells = (cell if isinstance(cell, list | None) else [cell] for cell in column.to_pylist())
     return [
         cell and [str(name).replace("\\", "/") for name in cell if name not in (None, "")] for cell in cells
