@@ -74,9 +74,10 @@ def make_readers(
     if format == MEDIA:
         return _media_readers(files, relative_folder, with_labels)
     if format in (DOCUMENTS, TEXTS):
-        wanted = _having(files, _DOCUMENT_SUFFIXES if format == DOCUMENTS else _TEXT_SUFFIXES, exact)
+        filled = [file for file in files if file.size]
+        wanted = _having(filled, _DOCUMENT_SUFFIXES if format == DOCUMENTS else _TEXT_SUFFIXES, exact)
         if not wanted:
-            raise JobError(f"source.path: found no {format}.")
+            raise JobError(f"source.path: found no {format} that are not empty.")
         return [
             DocumentFolderReader(wanted, _within_root(relative_folder))
             if format == DOCUMENTS

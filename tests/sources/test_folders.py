@@ -114,6 +114,8 @@ def test_a_job_begun_without_columns_from_folder_names_stays_so(tmp_path, monkey
         ({"a.png": "x", "b.png": "x", "metadata.csv": "file_name\n./a.png\n"}, ["b.png"]),
         ({"a.parquet": parquet({"n": [1]}), "b.json": "{}", "_SUCCESS": "", "c.jpg": "x"}, ["b.json"]),
         ({"a.jsonl": "{}", "b.jsonl": ""}, ["b.jsonl"]),
+        ({"a.md": "x", "b.txt": ""}, ["b.txt"]),
+        ({"a.pdf": "x", "b.pdf": ""}, ["b.pdf"]),
         ({"a.tar": tar([("1.txt", b"x"), ("notes", b"x")])}, ["a.tar/notes"]),
         ({"a.csv": 'q\nx\n""\n\n'}, ["a.csv, line 3 (empty)"]),
     ],
