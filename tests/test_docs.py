@@ -25,11 +25,21 @@ def test_links_lead_somewhere(page):
     broken = []
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page
-        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if target.exists() else []
+        text = target.read_text(errors="replace") if target.exists() else ""
+        titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         anchors = {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
-        if not target.exists() or (anchor and anchor not in anchors):
+        if not text or (anchor and anchor not in anchors):
             broken.append(f"{name}#{anchor}")
     assert not broken
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_keys_that_a_page_names_exist(page):
+    known = (ROOT / "docs/reference.md").read_text()
+    sections = "model|prompt|split|retry|source|output|run|limits|cluster"
+    named = set(re.findall(rf"`((?:{sections})\.[\w.]+)", page.read_text()))
+    # `source.skipped` is the summary's.
+    assert not {key for key in named - {"source.skipped"} if f"| `{key}" not in known}
 
 
 def blocks(page):
