@@ -3,13 +3,14 @@
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 import pyarrow as pa
 from jinja2 import meta, nodes
+from jinja2.compiler import CodeGenerator
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from omni_batch.arrow.types import nested_types
@@ -17,7 +18,9 @@ from omni_batch.errors import JobError, RowError, suggest
 from omni_batch.prompts.values import Column, Row
 
 _ROW = "row"  # row["a name with spaces"] reaches columns that are not identifiers
+_HOLDS_A_NULL = "holds a null"
 _MAX_POWER_BITS = 1 << 20
+_NO_OPERATIONS = (nodes.Name, nodes.Literal, nodes.Slice, nodes.And, nodes.Or)
 # A field of Python's str.format, and not the argument in LaTeX's \boxed{answer}.
 _FORMAT_FIELD = re.compile(r"(\\[A-Za-z]{2,})?\{\s*([^{}]+?)\s*\}")
 
@@ -84,7 +87,7 @@ def _with_nulls_marked(value: Any, name: str) -> Any:
         return [_with_nulls_marked(inner, name) for inner in value]
     if isinstance(value, dict):
         return {key: _with_nulls_marked(inner, name) for key, inner in value.items()}
-    return _Null(hint=f"column {name!r} holds a null") if value is None else value
+    return _Null(hint=f"column {name!r} {_HOLDS_A_NULL}") if value is None else value
 
 
 def require_column(schema: pa.Schema, name: str, key: str) -> None:
@@ -142,38 +145,69 @@ class Template:
         return {**values, _ROW: values} if self._has_row else values
 
 
+class _GuardedOperations(CodeGenerator):
+    """Compiles each operation to a call of `_ExpressionSandbox.or_null`."""
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> None:
+        is_guarded = isinstance(node, nodes.Expr) and not isinstance(node, _NO_OPERATIONS)
+        if is_guarded:
+            self.write("environment.or_null(lambda: ")
+        super().visit(node, *args, **kwargs)
+        if is_guarded:
+            self.write(")")
+
+
+class _ExpressionSandbox(_Sandbox):
+    code_generator_class = _GuardedOperations
+    types: Sequence[pa.DataType] = ()  # of the expression's columns, and of all that is nested in them
+
+    def or_null(self, operation: Callable[[], Any]) -> Any:
+        try:
+            return operation()
+        except jinja2.UndefinedError as error:
+            if self._is_about_a_null(str(error)):
+                return _Null(hint=f"the result {_HOLDS_A_NULL}")
+            raise
+
+    def _is_about_a_null(self, message: str) -> bool:
+        """Arrow pads a struct with nulls, which reading leaves out, so a missing field is a null too."""
+        fields = (name for kind in self.types if pa.types.is_struct(kind) for name in kind.names)
+        return (
+            _HOLDS_A_NULL in message
+            or any(isinstance(kind, pa.JsonType) for kind in self.types)
+            or any(repr(name) in message for name in fields)
+        )
+
+
 class Expression:
-    """What may stand between `{{` and `}}`. As in SQL, working with a null gives a null, which is false."""
+    """What may stand between `{{` and `}}`. An operation on a null gives a null, which is false."""
 
     def __init__(self, source: str, key: str, schema: pa.Schema) -> None:
+        self._sandbox = _ExpressionSandbox(schema.names)
         try:
-            self._evaluate = _Sandbox(schema.names).compile_expression(source, undefined_to_none=False)
+            self._evaluate = self._sandbox.compile_expression(source, undefined_to_none=False)
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
                 f"{key}: {error.message}. Write an expression such as `score > 3`, with no braces."
             ) from None
+        except (RecursionError, SyntaxError, MemoryError) as error:
+            raise JobError(f"{key}: the expression is past a limit of Python's compiler: {error}.") from None
         self._template = Template(f"{{{{ {source} }}}}", key, schema, 0)
         self.key, self.columns = key, self._template.columns
+        self._sandbox.types = [
+            kind for column in self.columns for kind in nested_types(schema.field(column.name).type)
+        ]
 
     def __call__(self, row: Row) -> Any:
         values = self._template._values(row)
         try:
             value = self._evaluate(values)
-            return value._fail_with_undefined_error() if isinstance(value, _Null) else value
-        except jinja2.UndefinedError as error:
-            # Arrow pads a struct with nulls, which reading leaves out, so a missing field is a null too.
-            if "holds a null" in str(error) or self._is_padding(row, str(error)):
-                return None
-            raise RowError("template", f"{self.key}: {error}") from None
+            if not isinstance(value, _Null):
+                return value
+            self._sandbox.or_null(value._fail_with_undefined_error)  # raises for a misspelled field
+            return None
         except Exception as error:  # an expression can raise anything
             raise RowError("template", f"{self.key}: {str(error) or type(error).__name__}") from None
-
-    def _is_padding(self, row: Row, message: str) -> bool:
-        kinds = [kind for column in self.columns for kind in nested_types(row[0][column.name].type)]
-        names = [name for kind in kinds if pa.types.is_struct(kind) for name in kind.names]
-        return any(isinstance(kind, pa.JsonType) for kind in kinds) or any(
-            repr(name) in message for name in names
-        )
 
 
 def refuse_single_braces(templates: Sequence[Template], columns: Collection[str]) -> None:
