@@ -158,18 +158,14 @@ def _doctor(arguments: list[str]) -> None:
 
 
 def _export(arguments: list[str]) -> None:
-    from omni_batch.export.files import write_exports
+    from omni_batch.export.files import export_folder
     from omni_batch.plan.stored import StoredJob
 
     if not arguments:
         raise JobError("export: give an output folder, and keys such as sft.as=messages.")
     stored = StoredJob.open("export", arguments[0])
-    job = stored.job()
-    exports = load_exports(arguments[1:], job.export)
-    print(
-        "\n".join(_export_lines(write_exports(stored, job.model_copy(update={"export": exports})))),
-        flush=True,
-    )
+    counts = export_folder(stored, load_exports(arguments[1:], stored.job().export))
+    print("\n".join(_export_lines(counts)), flush=True)
 
 
 def _export_lines(counts: dict[str, int]) -> list[str]:

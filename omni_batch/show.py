@@ -70,21 +70,18 @@ def show(
 
 
 def _prompts(stored: StoredJob, job: Job, number: int, table: pa.Table) -> list[Prompt | None]:
-    """A folder may be anyone's, so the function that its job names is never imported just to look at it."""
+    """A folder may be anyone's, so no function or file that its job names is used just to look at it."""
     prompt = job.stages[number].prompt
-    if not prompt.function and job.prefix(job.stages[number]) + "request_hash" in table.column_names:
+    if not prompt.outside_keys and job.prefix(job.stages[number]) + "request_hash" in table.column_names:
         # Media that the output does not keep are left out, and the hash of what remains says nothing.
         kept = {
             key: [n for n in getattr(prompt, key) if n in table.column_names]
             for key in ("images", "audio", "video")
         }
-        stages = list(job.stages)
-        stages[number] = stages[number].model_copy(update={"prompt": prompt.model_copy(update=kept)})
-        record = stored.record if stages == job.stages else {}
+        shown = job.with_prompt_keys(number, kept)
+        record = stored.record if shown.stages == job.stages else {}
         with suppress(JobError):
-            return StoredPrompts(job.model_copy(update={"stages": stages}), number, table.schema, record)(
-                table
-            )
+            return StoredPrompts(shown, number, table.schema, record)(table)
     return [None] * len(table)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import omni_batch
+from omni_batch import cli
 from omni_batch.config.load import load_job
 from omni_batch.records import Prompt
 from omni_batch.reuse import count_reusable
@@ -110,3 +111,14 @@ def test_appended_lines_need_one_update_since_it_holds_no_hash(backend):
     append("newer")
     summary, grown = run()
     assert grown[:-1] == rows and summary["rows_computed"] == 2
+
+
+def test_it_is_shown_and_exported(backend, capsys):
+    cli._dispatch(["show", "half_done", "-n", "1"])
+    assert UNBROKEN[0]["final_generation"][:20] in capsys.readouterr().out
+    run(export={"drafts": {"as": "messages", "stage": "draft"}})
+    cli._dispatch(["export", "half_done", "final.as=messages"])
+    good = [row for row in UNBROKEN if row["final_generation"]]
+    for name, asked in (("drafts", "{q}"), ("final", "Check {draft_generation}")):
+        lines = map(json.loads, Path(f"half_done/export/{name}.jsonl").read_text().splitlines())
+        assert [line["messages"][0]["content"] for line in lines] == [asked.format(**row) for row in good]

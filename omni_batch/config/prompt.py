@@ -95,6 +95,17 @@ class PromptConfig(Section):
         return bool(self.audio) and all(getattr(self, form) is None for form in FORMS)
 
     @property
+    def template_files(self) -> dict[str, str]:
+        """Paths, by the key whose template each holds."""
+        paths = {"system": self.system_file, "user": self.user_file}
+        return {key: path for key, path in paths.items() if path is not None}
+
+    @property
+    def outside_keys(self) -> list[str]:
+        """The keys that name code to import or a file to open."""
+        return [*["function"] * bool(self.function), *(f"{key}_file" for key in self.template_files)]
+
+    @property
     def has_continuations(self) -> bool:
         return self.answer is not None or self.choices is not None
 

@@ -292,6 +292,12 @@ class Job(Section):
         ]
         return [each for each in (*found, self.output.function) if isinstance(each, FunctionConfig)]
 
+    def with_prompt_keys(self, number: int, keys: dict[str, Any]) -> Self:
+        """A copy, with these keys set in one stage's prompt."""
+        stages, stage = list(self.stages), self.stages[number]
+        stages[number] = stage.model_copy(update={"prompt": stage.prompt.model_copy(update=keys)})
+        return self.model_copy(update={"stages": stages})
+
     def prefix(self, stage: Stage) -> str:
         """What stands before the names of this stage's columns."""
         return stage_prefix(self.output.prefix, stage.name)

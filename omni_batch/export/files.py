@@ -32,11 +32,10 @@ class Exporter:
     def __init__(
         self, job: Job, name: str, export: Export, schema: pa.Schema, record: Mapping[str, Any] | None = None
     ) -> None:
-        self._name, self._export, self._selection = name, export, Selection(job, name, export, schema)
-        key, names = self._selection.key, [stage.name for stage in job.stages]
-        if export.stage is not None and export.stage not in names:
-            raise JobError(f"{key}.stage: no stage is named {export.stage!r}. The names are {names}.")
-        number = len(names) - 1 if export.stage is None else names.index(export.stage)
+        number = _stage_number(job, name, export)
+        self._name, self._export = name, export
+        self._selection = Selection(job, name, export, number, schema)
+        key = self._selection.key
         self._segments = job.branching(number).prefix + "segments"
         if export.layout == "rows":
             own = schema.names
@@ -105,6 +104,13 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and value - value != 0 else value
 
 
+def _stage_number(job: Job, name: str, export: Export) -> int:
+    names = [stage.name for stage in job.stages]
+    if export.stage is not None and export.stage not in names:
+        raise JobError(f"export.{name}.stage: no stage is named {export.stage!r}. The names are {names}.")
+    return len(names) - 1 if export.stage is None else names.index(export.stage)
+
+
 def check_job(job: Job, source: Source) -> None:
     """Raise JobError for what the source's columns show to be wrong with the job, or with its exports."""
     check_columns(job, source)
@@ -112,6 +118,20 @@ def check_job(job: Job, source: Source) -> None:
         schema = output_schema(settle_output(job, source), source.schema, all_stage_fields(job))
         for name, export in job.export.items():
             Exporter(job, name, export, schema)
+
+
+def export_folder(stored: StoredJob, exports: dict[str, Export]) -> dict[str, int]:
+    """Write exports from the folder alone. It may be anyone's, so nothing that its plan names is followed."""
+    job = stored.job()
+    for name, export in exports.items():
+        keys = job.stages[_stage_number(job, name, export)].prompt.outside_keys
+        if keys and export.layout in ("messages", "preference"):
+            raise JobError(
+                f"export.{name}: the prompts need prompt.{keys[0]}, and this command neither imports code "
+                "nor opens a file that a folder names. Put the export under the job's `export` key and run "
+                "the job again, which reuses its answers. `as: rows` needs no prompts."
+            )
+    return write_exports(stored, job.model_copy(update={"export": exports}))
 
 
 def write_exports(stored: StoredJob, job: Job, only_missing: bool = False) -> dict[str, int]:
@@ -124,7 +144,7 @@ def write_exports(stored: StoredJob, job: Job, only_missing: bool = False) -> di
         is_current = only_missing and name in folder.sizes(EXPORTED) and folder.read(marker) == settings
         if is_current and (f"{name}.jsonl" in folder.sizes(EXPORT, name) or folder.sizes(f"{EXPORT}/{name}")):
             continue
-        exporter = Exporter(job, name, export, ledger.schema(), stored.record)
+        exporter = Exporter(stored.with_templates(job), name, export, ledger.schema(), stored.record)
         counts[name] = exporter.write(
             stored, whole_rows(ledger.read(stored.rows, [*exporter.columns, INDEX]))
         )

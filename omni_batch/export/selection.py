@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from omni_batch.config import Job
 from omni_batch.config.building import Export
@@ -23,25 +24,33 @@ class Candidate(NamedTuple):
 
 
 class Selection:
-    def __init__(self, job: Job, name: str, export: Export, schema: pa.Schema) -> None:
-        """`schema` is the output's."""
+    def __init__(self, job: Job, name: str, export: Export, number: int, schema: pa.Schema) -> None:
+        """`number` is the exported stage's, and `schema` is the output's."""
         self.key = key = f"export.{name}"
         self._where = Expression(export.where, f"{key}.where", schema) if export.where else None
         self._best = Expression(export.best, f"{key}.best", schema) if export.best else None
         last = job.branching(len(job.stages) - 1)
-        self._pieces = [job.branching(number).prefix + "piece" for number in last.split_stages]
+        # The pieces of a later stage only repeat this one's answers.
+        splits = [each for each in last.split_stages if each <= number or export.layout == "rows"]
+        self._pieces = [job.branching(each).prefix + "piece" for each in splits]
         # A failure, or a function's refusal, passes on to the last stage.
         flags = [last.prefix + "error", last.prefix + "filtered"]
         self._flags = [name for name in flags if name in schema.names and export.layout != "rows"]
         self._expressions = [
             column.name for each in (self._where, self._best) if each for column in each.columns
         ]
-        self.columns = [*self._pieces, *self._flags, *self._expressions]
+        # Rejected answers make no conversations, unless `where` itself decides on them.
+        accepted = job.branching(number).prefix + "accepted"
+        is_decided = self._where and any(column.name == accepted for column in self._where.columns)
+        needs_accepted = export.layout == "messages" and job.stages[number].retry and not is_decided
+        self._required = [accepted] if needs_accepted else []
+        self.columns = [*self._pieces, *self._flags, *self._required, *self._expressions]
 
     def groups(self, table: pa.Table) -> Iterator[list[Candidate]]:
         """For each input row, or piece of one, its chosen rows. With `best`, the highest comes first."""
         columns = {name: table[name] for name in self._expressions}
         flags = [table[name].to_pylist() for name in self._flags]
+        flags += [pc.invert(table[name]).to_pylist() for name in self._required]
         keys = [indices(table), *(table[name].fill_null(0).to_numpy() for name in self._pieces)]
         for start, stop in pairwise([*np.flatnonzero(run_positions(*keys) == 0).tolist(), len(table)]):
             places = [at for at in range(start, stop) if all(flag[at] in (None, False) for flag in flags)]

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from omni_batch.arrow.python import to_python
-from omni_batch.config import Job
+from omni_batch.config import Job, Stage
 from omni_batch.errors import JobError
 from omni_batch.export.prompts import StoredPrompts
 from omni_batch.export.selection import Candidate
@@ -38,21 +38,24 @@ class Examples:
         except JobError as error:
             raise JobError(f"{key}: {error} `as: rows` needs no prompts.") from None
         self._own = {name: prefix + name for name in _ANSWER if prefix + name in schema.names}
-        self._repeats = any(each.split or each.sampling.get("n", 1) != 1 for each in job.stages[number + 1 :])
+        self._repeats = any(map(_may_multiply, job.stages[number + 1 :]))
         self.columns = [*self._own.values(), *self._prompts.columns]
 
     def conversations(
         self, table: pa.Table, groups: list[list[Candidate]], only_best: bool
     ) -> Iterator[Json]:
-        last = None
         for group in self._answered(table, groups):
+            seen = set()
             for _, prompt, answer in group[: 1 if only_best else None]:
                 asked, reply, extras = self._parts(prompt, answer)
                 example = (
                     {"messages": asked + reply} if prompt.messages else {"prompt": asked, "completion": reply}
                 )
-                if not (self._repeats and example == last):  # a later stage gave this answer several rows
-                    yield (last := example) | extras
+                if self._repeats:  # a later stage gave each answer several rows
+                    if (key := repr((example, extras))) in seen:
+                        continue
+                    seen.add(key)
+                yield example | extras
 
     def preferences(self, table: pa.Table, groups: list[list[Candidate]]) -> Iterator[Json]:
         for group in self._answered(table, groups):
@@ -82,8 +85,8 @@ class Examples:
             return prompt
         raise JobError(
             f"{self._key}: a prompt that was built again is not the one that was answered. Its template file "
-            "or prompt.function has changed, or does not give the same result twice. The answers are safe in "
-            "data/."
+            "or prompt.function has changed, or does not give the same result twice. A prompt that holds a "
+            "credential is not stored, and needs the job's `export` key. The answers are safe in data/."
         )
 
     def _parts(self, prompt: Prompt, answer: Json) -> tuple[Any, Any, Json]:
@@ -113,6 +116,11 @@ class Examples:
         if not isinstance(media.content, bytes):
             raise JobError(f"{self._key}: JSON cannot hold the {media.modality} arrays of these prompts.")
         return f"data:{mime_type(media)};base64,{base64.b64encode(media.content).decode()}"
+
+
+def _may_multiply(stage: Stage) -> bool:
+    rows_may_set_n = stage.prompt.per_row.sampling or stage.prompt.request or stage.prompt.messages
+    return bool(stage.split or stage.sampling.get("n", 1) != 1 or rows_may_set_n)
 
 
 def _in_parts(turn: Json) -> Json:

@@ -85,7 +85,7 @@ def settings(job: Job, source: "Source") -> FixedSettings:
             "gather": stage.gather or None,
             "function": describe(stage.function, "function"),
         }
-        flat |= _flattened(described, f"stages.{stage.name}." if stage.name else "")
+        flat |= _flattened(described, _key_prefix(stage))
     for file in source.files:
         key, fingerprint = (
             _FILE + redact_urls(file.name),
@@ -128,6 +128,16 @@ def apart_from_rows(fixed: FixedSettings) -> FixedSettings:
         for key, value in fixed.items()
         if key not in (_FILE_ORDER, _ROW_ORDER, "source.limit") and not key.startswith(_FILE)
     }
+
+
+def has_same_prompt(stage: Stage, before: FixedSettings) -> bool:
+    """In the keys that both have. Template files are read, and the function is described, again."""
+    values = _flattened(_prompt(stage), f"{_key_prefix(stage)}prompt.")
+    return all(before[key][0] == _digest(value) for key, value in values if key in before)
+
+
+def _key_prefix(stage: Stage) -> str:
+    return f"stages.{stage.name}." if stage.name else ""
 
 
 def _prompt(stage: Stage) -> dict[str, Any]:

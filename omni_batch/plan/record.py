@@ -6,12 +6,13 @@ from typing import Any
 
 from blake3 import blake3
 
-from omni_batch.config import Job
+from omni_batch.config import Job, Stage
 from omni_batch.io.folder import Folder
 from omni_batch.plan.hashing import HASH_VERSION, Hashing
 from omni_batch.plan.identity import EDITION, FixedSettings, result_identity
 from omni_batch.plan.sizing import choose_part_rows
-from omni_batch.secrets import bare_urls, redact_urls, redact_values, redacted_job
+from omni_batch.prompts.templates import read_template
+from omni_batch.secrets import bare_urls, redact, redact_urls, redact_values, redacted_job
 from omni_batch.sources import Source
 from omni_batch.store.layout import FORMAT_VERSION, PLAN
 
@@ -58,6 +59,7 @@ def new_record(resolved: Resolved, edition: int = 1) -> StoredPlan:
         "edition": edition,
         "digest": blake3(encoded(decisive)).hexdigest(16),
         "job": redacted_job(job),
+        "templates": [_templates(job, stage) for stage in job.stages],
         "commits": resolved.commits,
         "salts": [Hashing.of(result_identity(job, stage)).salt.hex() for stage in job.stages],
         **_of_source(resolved.source),
@@ -78,6 +80,13 @@ def grown_record(stored: StoredPlan, resolved: Resolved, is_complete: bool) -> S
         "settings": _settings(resolved, edition_of(stored)),
         "cuts": cuts if resolved.source.num_rows > stored["rows"] else stored.get("cuts", []),
     }
+
+
+def _templates(job: Job, stage: Stage) -> dict[str, str]:
+    """The text of each template file, unless it holds a credential."""
+    files = stage.prompt.template_files
+    texts = {key: read_template(path, f"prompt.{key}_file") for key, path in files.items()}
+    return {key: text for key, text in texts.items() if redact(text, job) == text}
 
 
 def _of_source(source: Source) -> StoredPlan:

@@ -35,9 +35,17 @@ class StoredJob:
         return range(self.record["rows"])
 
     def job(self) -> Job:
-        """With its credentials hidden, and its functions by name."""
+        """With credentials hidden. A folder may be anyone's, so never follow a prompt's `outside_keys`."""
         job = self.record["job"]
-        return Job.model_validate(job | {"source": job["source"] | {"path": job["source"]["path"] or ["."]}})
+        source = job["source"] | {"path": job["source"]["path"] or ["."]}
+        return self.with_templates(Job.model_validate(job | {"source": source}))
+
+    def with_templates(self, job: Job) -> Job:
+        """`job` with each template file replaced by its stored text, where the plan has that."""
+        for number, texts in enumerate(self.record.get("templates", ())):
+            for key in job.stages[number].prompt.template_files.keys() & texts.keys():
+                job = job.with_prompt_keys(number, {key: texts[key], f"{key}_file": None})
+        return job
 
     def store(self, stage: int) -> Store:
         job = self.record["job"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import omni_batch
-from omni_batch import JobError, cli
+from omni_batch import cli
 from omni_batch.export.subtitles import file_stem, joined, subtitle_text
 from tests.stand_in import Backend
 
@@ -68,16 +68,14 @@ def test_conversations_and_pairs_load_in_datasets(run):
     assert [(row["q"], row["sample"]) for row in lines("failed")] == [("refuse", 0)]
 
 
-def test_the_command_needs_only_the_output_and_tells_a_changed_template(run, capsys):
+def test_the_command_needs_only_the_output(run, capsys):
     Path("prompt.txt").write_text("Say {{ q }}")
     run({"user_file": "prompt.txt"})
     Path("model").rmdir()
     arguments = ["export", "out", "sft.as=messages", "sft.stage=solve", "sft.where=q == 'two \u00e9'"]
 
-    cli._dispatch(arguments)
     Path("prompt.txt").write_text("Do not say {{ q }}")
-    with pytest.raises(JobError, match="not the one that was answered"):
-        cli._dispatch(arguments)
+    cli._dispatch(arguments)
 
     assert "exported sft: 3" in capsys.readouterr().out
     assert {line["messages"][0]["content"] for line in lines("sft")} == {"Say two \u00e9"}

@@ -60,6 +60,6 @@ def test_a_request_that_no_response_fits_spoils_only_its_own_line():
 
 
 def test_a_report_that_cannot_be_made_fails_no_job(monkeypatch, caplog):
-    monkeypatch.setattr(page, "examples", lambda *_: 1 / 0)
+    monkeypatch.setattr(page, "examples", lambda *_, with_prompts: 1 / 0)
     assert run(source={"data": [{"q": 0}]}, prompt={"user": "{{ q }}"})["status"] == "complete"
     assert "report.html was not written: ZeroDivisionError" in caplog.text
