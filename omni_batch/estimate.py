@@ -22,6 +22,7 @@ from omni_batch.errors import JobError
 from omni_batch.export.files import check_job
 from omni_batch.hardware import engine_runs_on_cpu
 from omni_batch.plan import Plan, make_plan
+from omni_batch.plan.record import encoded, read_plan
 from omni_batch.records import Rows
 from omni_batch.runner.log import Log
 from omni_batch.runner.rows import run_rows
@@ -29,6 +30,7 @@ from omni_batch.runner.shared_meter import SharedMeter
 from omni_batch.secrets import redacting
 from omni_batch.signals import stoppable
 from omni_batch.sources import Source
+from omni_batch.store.layout import PLAN
 from omni_batch.store.tables import indices
 from omni_batch.terminal import best_effort_output
 
@@ -75,6 +77,7 @@ def estimate(job: Job) -> dict[str, Any]:
             raise JobError("run.estimate: the source has no rows.")
         drawn = sorted(random.Random(0).sample(range(total), min(job.run.estimate or 1, total)))
         plan = replace(plan, source=cast(Source, _Sample(plan.source, drawn)))
+        plan.folder.write(PLAN, encoded((read_plan(plan.folder) or {}) | {"rows": len(drawn)}))
         with closing(SharedMeter()) as meter, closing(Log(plan)) as log:
             run_rows(plan, [range(len(drawn))], meter, log)
         figures = _projected(plan, total, meter.figures())
