@@ -17,6 +17,7 @@ from omni_batch.export.report import write_report
 from omni_batch.export.responses import export_responses
 from omni_batch.export.summary import record_run
 from omni_batch.plan import Plan, make_plan
+from omni_batch.plan.losses import check_rows_were_read
 from omni_batch.plan.make import overwrites_alone
 from omni_batch.plan.stored import StoredJob
 from omni_batch.plan.update import apply_update, is_being_applied
@@ -61,10 +62,9 @@ def _run(job: Job, meter: SharedMeter, is_planned: bool) -> dict[str, Any]:
                     raise _too_many_errors(plan, summary)
                 if summary["status"] != "complete":
                     return summary
-            if not apply_update(
-                plan.output, plan.edition, plan.source.num_rows
-            ):  # the shard that is in the way will
-                return record(plan) | {"status": "incomplete"}
+                check_rows_were_read(plan)
+            if not apply_update(plan.output, plan.edition, plan.source.num_rows):
+                return record(plan) | {"status": "incomplete"}  # the shard that is in the way will apply it
             plan = plan.applied()
         if (summary := record(plan))["status"] in ("complete", "failed"):
             _conclude(plan, summary)

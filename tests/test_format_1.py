@@ -7,6 +7,7 @@ rows 8, 10 and 14 in the journal. `unbroken.jsonl` is what that release gave whe
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -122,3 +123,24 @@ def test_it_is_shown_and_exported(backend, capsys):
     for name, asked in (("drafts", "{q}"), ("final", "Check {draft_generation}")):
         lines = map(json.loads, Path(f"half_done/export/{name}.jsonl").read_text().splitlines())
         assert [line["messages"][0]["content"] for line in lines] == [asked.format(**row) for row in good]
+
+
+@pytest.mark.parametrize("path", ["old", "new"])
+def test_a_batch_file_with_audio_lines_resumes_and_is_reused_with_no_speech_column(backend, path):
+    """Release 0.1.0 had no such column, and made error rows of those lines."""
+    chats = [{"url": "/v1/chat/completions", "body": {"prompt": str(row)}} for row in range(9)]
+    lines = [{"url": "/v1/audio/transcriptions", "body": {"file": "a.wav"}}, *chats]
+    Path("batch.jsonl").write_text("".join(json.dumps({"custom_id": "a"} | each) + "\n" for each in lines))
+    job = {"model": "model", "source": "batch.jsonl", "prompt": {"request": "body"}}
+    job |= {"output": {"path": "old", "part_rows": 1}, "run": {"max_error_rate": 1}}
+    backend.stop_after = 6 if path == "old" else None
+    with pytest.MonkeyPatch.context() as patch, suppress(omni_batch.Stopped):
+        patch.setattr("omni_batch.plan.output._asked_for", lambda source: [])
+        omni_batch.run(job)
+    old = list(omni_batch.read("old"))
+
+    summary = omni_batch.run(job, output={"path": path}, run={"reuse": ["old"] if path == "new" else []})
+
+    rows = list(omni_batch.read(path))
+    assert (summary["status"], summary["errors"], len(backend.works)) == ("complete", 1, 9)
+    assert all(row in without(["speech"], rows) for row in old) and ("speech" in rows[0]) == (path == "new")

@@ -38,6 +38,8 @@ FixedSettings = Mapping[str, list[str]]
 def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
     """What decides a request's answer besides its `Prompt`. `stage` is a plan's, with pinned models."""
     model = stage.model
+    # In a batch file only audio lines fill `speech`, so it changes no other line's answer.
+    include = [name for name in job.output.include if name != "speech" or not stage.prompt.request]
     identity: dict[str, Any] = {
         "task": stage.task,
         "model": {
@@ -51,7 +53,7 @@ def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
         "prompt": stage.prompt.model_dump(
             include={"chat_template", "truncate", "language", "video_frames", "regenerate"}
         ),
-        "output": {"include": sorted(job.output.include)},
+        "output": {"include": sorted(include)},
     }
     # Later keys are left out where they are unset, so that earlier hashes stay valid.
     if stage.prompt.timestamps:

@@ -11,8 +11,9 @@ from omni_batch.errors import JobError
 from omni_batch.io.folder import STATE, Folder
 from omni_batch.plan.first_shard import turn_to_plan
 from omni_batch.plan.identity import apart_from_rows, changes, settings
+from omni_batch.plan.losses import check_rows_remain
 from omni_batch.plan.models import pin_models
-from omni_batch.plan.output import settle_output
+from omni_batch.plan.output import settle_output, without_speech
 from omni_batch.plan.plan import Plan, is_sharded, with_reuse
 from omni_batch.plan.record import Resolved, StoredPlan, edition_of, encoded, grown_record, new_record
 from omni_batch.plan.record import read_plan as read_plan
@@ -95,6 +96,7 @@ class _Planner:
         elif found.source.reordering:
             found = self._resolved({"source": found.source.snapshot(), "commits": found.commits}, False)
         if job.run.update and resumable and not self.is_planned and has_rows(output):
+            check_rows_remain(output, resumable, found)
             return self._updating([resumable, *(record for _, record in updates)], earlier, found)
         record = new_record(found)
         if stored:
@@ -109,6 +111,11 @@ class _Planner:
         source = open_source(self.job.source, snapshot, keeps_order, self._before_scan)
         self.check(source)
         pinned, commits = pin_models(settle_output(self.job, source), known.get("commits", {}))
+        if known and "speech" in {*pinned.output.include} - {*self.job.output.include}:
+            # Release 0.1.0 gave a batch file's audio lines no column, and its jobs resume without one.
+            released = without_speech(pinned)
+            if not changes(known.get("settings", {}), settings(released, source)):
+                pinned = released
         return Resolved(pinned, source, commits, settings(pinned, source))
 
     def _before_scan(self) -> None:

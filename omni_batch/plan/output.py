@@ -24,6 +24,11 @@ def settle_output(job: Job, source: Source) -> Job:
     return job.model_copy(update={"output": job.output.model_copy(update=settled)})
 
 
+def without_speech(job: Job) -> Job:
+    include = [name for name in job.output.include if name != "speech"]
+    return job.model_copy(update={"output": job.output.model_copy(update={"include": include})})
+
+
 def _embedded_columns(job: Job, source: Source, kept: list[str]) -> set[str]:
     prompts = [stage.prompt for stage in job.stages]
     undecided = [name for name in may_embed_media(source.schema, prompts) if name in kept]

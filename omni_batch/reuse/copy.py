@@ -27,14 +27,14 @@ from omni_batch.pipeline.row_writer import RowWriter
 from omni_batch.plan import Plan
 from omni_batch.records import Media, Prompt
 from omni_batch.reuse.index import ENTRY, NO_KEY, Index, as_hashes, as_keys
-from omni_batch.reuse.sample_assignment import NO_COPY, Claims, as_requests
-from omni_batch.store.tables import indices
+from omni_batch.reuse.sample_assignment import NO_COPY, Claims, Count, as_requests
+from omni_batch.store.tables import indices, run_positions
 
 _PARTS_IN_A_RUN = 64
 _NOT_COPIED = ("filtered", "request_hash")
 
-# One index serves all of a stage's ranges of rows, and goes when the plan does.
-_indexes: WeakKeyDictionary[Folder, Index] = WeakKeyDictionary()
+# One index and one count serve all of a stage's ranges of rows, and go when the plan does.
+_indexes: WeakKeyDictionary[Folder, tuple[Index, Count]] = WeakKeyDictionary()
 
 
 class _Hashed(NamedTuple):
@@ -48,11 +48,12 @@ class _Hashed(NamedTuple):
 class Copier:
     def __init__(self, plan: Plan, number: int, budget: Budget, rows: RowWriter) -> None:
         self._plan, self._number, self._hashing, self._rows = plan, number, plan.hashing(number), rows
-        if plan.folder not in _indexes or _indexes[plan.folder].stage != number:
+        if plan.folder not in _indexes or _indexes[plan.folder][0].stage != number:
             _indexes.pop(plan.folder, None)  # its memory is needed
-            _indexes[plan.folder] = Index(plan.job, number)
-        self.index = _indexes[plan.folder]
-        self._claims = Claims(plan, number, self.index, self._sampled)
+            index = Index(plan.job, number)
+            _indexes[plan.folder] = index, Count(index)
+        self.index, count = _indexes[plan.folder]
+        self._claims = Claims(plan, number, count, self._sampled)
         self._fetcher = BoundedFetcher(source_fetcher(plan).fetch, budget.fetched)
         self._known_otherwise: set[str] = set()  # requests to compute that the index has under another key
         # Ids and entries of the reusable branches of rows that also have branches to compute.
@@ -124,19 +125,21 @@ class Copier:
         """Each earlier part is read once for all these rows, however they were reordered."""
         job, stage = self._plan.job, self._plan.job.stages[self._number]
         prefix = job.prefix(stage)
-        names = [field.name.removeprefix(prefix) for field in answer_fields(job, stage, Widths())]
+        types = {each.name.removeprefix(prefix): each.type for each in answer_fields(job, stage, Widths())}
         carried, found = pa.concat_tables(tables).combine_chunks(), np.concatenate(entries)
         for number in np.unique(found["part"]).tolist():
-            part = self.index.read(number, [name for name in names if name not in _NOT_COPIED])
+            part = self.index.read(number, [name for name in types if name not in _NOT_COPIED])
+            if "speech" in types and "speech" not in part.column_names:  # that job had no audio lines
+                part = part.append_column("speech", pa.nulls(len(part), types["speech"]))
             places = np.flatnonzero(found["part"] == number)
             # One answer may serve any number of rows, so a table is kept to the size of the part.
             for some in np.array_split(places, -(-int(found["samples"][places].sum()) // len(part))):
                 counts = found["samples"][some]
-                samples = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+                samples = run_positions(np.repeat(some, counts))
                 answers = part.take(np.repeat(found["offset"][some], counts) + samples)
                 hashes = pa.array(as_hashes(np.repeat(found["key"][some], counts)))
                 fresh = {"filtered": pa.repeat(False, len(samples)), "request_hash": hashes}
-                own = {prefix + name: fresh[name] if name in fresh else answers[name] for name in names}
+                own = {prefix + name: fresh[name] if name in fresh else answers[name] for name in types}
                 self._rows.add(carried.take(np.repeat(some, counts)), samples, own, is_copy=True)
                 yield len(last_branches(carried, some.tolist()))
 

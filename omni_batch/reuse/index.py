@@ -84,14 +84,15 @@ class Index:
         return np.asarray(self._entries[self._starts[self.slots(keys)] + copies])
 
     def read(self, number: int, names: Sequence[str]) -> pa.Table:
-        """Columns of a part, named here without the prefixes that they have there."""
+        """Those of these columns that a part has, named here without the prefixes that they have there."""
         origin, part = self._parts[number]
         store = self._origins[origin].store
-        stored = [store.columns.prefix + name for name in names]
+        stored = {store.columns.prefix + name: name for name in names}
         try:
-            return _read(store, part, stored).select(stored).rename_columns(names)
+            table = _read(store, part, list(stored))
         except FileNotFoundError as error:
             raise RunError(f"run.reuse: {error}") from None
+        return pa.table({name: table[old] for old, name in stored.items() if old in table.column_names})
 
     def _by_key(self, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
         slots = self.slots(keys)

@@ -6,7 +6,7 @@ import os
 import random
 import shutil
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
@@ -249,9 +249,11 @@ def test_a_longer_file_whose_old_rows_would_differ_needs_an_update(backend, name
     with pytest.raises(JobError, match=r"(?s)run\.update=true.*run\.overwrite=true deletes"):
         run()
     assert output() == before
-    run(**UPDATE, **{"run.max_error_rate": 1})
     run(**{"output.path": "fresh", "run.max_error_rate": 1})
-    assert column("text") == column("text", output("fresh"))
+    breaks_a_row = any(column("error", output("fresh")))
+    with pytest.raises(RunError, match="has not replaced") if breaks_a_row else nullcontext():
+        run(**UPDATE, **{"run.max_error_rate": 1})
+    assert column("text") == column("text", before if breaks_a_row else output("fresh"))
 
 
 def test_a_compressed_file_and_a_list_grow(backend):
@@ -440,3 +442,62 @@ def test_from_s3_to_s3_with_shards(backend, s3):
     assert column("text", after) == list("eaBcd")
     assert len(set(column("generation", after)) & set(column("generation", before))) == 4
     assert not Folder(s3["path"], s3["storage_options"]).sizes(".omni_batch/updates")
+
+
+@pytest.mark.parametrize(
+    ("edited", "is_held"),
+    [
+        ("ab?d!", True),
+        ("xyabc?!", True),  # the broken row has moved to where there was none
+        ("abc?e", True),  # as many errors as before
+        ("aBcd!?", False),  # the bad row is new
+        ("?abcd!", False),
+        ("xaBcd!", False),  # the bad row has only moved
+    ],
+)
+def test_an_update_is_held_if_rows_that_had_answers_cannot_be_read(backend, edited, is_held):
+    def write(texts):
+        broken = {"?": '{"text": \n', "!": "[1 2]\n"}
+        Path("in/a.jsonl").write_text("".join(broken.get(text, lines(text)) for text in texts))
+
+    job = {"run.max_error_rate": 1, **UPDATE}
+    write("abcd!")
+    run(**job)
+    before = output()
+    write(edited)
+    if is_held:
+        for _ in range(2):
+            with pytest.raises(RunError, match=r"cannot read 1 row.*a\.jsonl.*not valid JSON"):
+                run(**job)
+        assert output() == before
+        write(edited := edited.replace("?", "z"))
+    run(**job)
+    assert column("text") == [text if text.isalpha() else None for text in edited]
+
+
+def test_a_held_update_goes_on_once_its_missing_file_is_back(backend):
+    append("a.jsonl", "".join(json.dumps({"text": name, "image": f"../{name}.png"}) + "\n" for name in "ab"))
+    job = {"source.path": "in/a.jsonl", "prompt.images": "image", "run.max_error_rate": 1, **UPDATE}
+    for name in "ab":
+        Path(f"{name}.png").write_text(name)
+    run(**job)
+    before, job["prompt.user"] = output(), "New {{ text }}"
+    os.rename("b.png", "away")
+    with pytest.raises(RunError, match=r"run\.retry_errors=true"):
+        run(**job)
+    assert output() == before
+    os.rename("away", "b.png")
+    assert run(**job, **{"run.retry_errors": True})["errors"] == 0
+    assert [text[:5] for text in column("generation")] == ["New a", "New b"]
+
+
+def test_an_update_refuses_a_lower_limit_and_an_empty_source(backend):
+    append("a.jsonl", lines(*"abc"))
+    run()
+    before = output()
+    with pytest.raises(JobError, match=r"source\.limit=2 is less than the 3 rows"):
+        run(**UPDATE, **{"source.limit": 2})
+    Path("in/a.jsonl").write_text("")
+    with pytest.raises(JobError, match="has no rows"):
+        run(**UPDATE, **{"prompt.user": "Hello"})
+    assert output() == before and not Folder("out").sizes(".omni_batch/updates")

@@ -1,11 +1,19 @@
 """No two rows or stages get one sampled answer, and equal requests are found. On the stand-in worker."""
 
+from contextlib import closing
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 import omni_batch
 from omni_batch import Stopped
+from omni_batch.config.load import load_job
+from omni_batch.plan import make_plan
+from omni_batch.reuse.sample_assignment import Claims
+from omni_batch.runner.log import Log
+from omni_batch.runner.rows import run_rows
+from omni_batch.runner.shared_meter import SharedMeter
 from tests.stand_in import Backend, seeded_draw, without_skips
 
 SEEDED = {"temperature": 1, "seed": 5}
@@ -112,3 +120,21 @@ def test_a_schemas_numbers_are_hashed_as_written():
         return run(f"out-{value}", [{"q": "a"}], sampling=sampling)["request_hash"]
 
     assert hashed(1) != hashed(1.0)
+
+
+def test_each_claim_is_counted_once_by_a_replica_of_many_units(monkeypatch):
+    data = [{"q": str(row % 7)} for row in range(60)]
+    old = run("old", data)
+    job = {"model": "model", "source": {"data": data}, "prompt": {"user": "{{ q }}"}, "run": {"reuse": "old"}}
+    plan = make_plan(load_job(job | {"output": {"path": "new", "part_rows": 2}}), lambda source: None)
+    count_next, counted = Claims._count_next, []
+    monkeypatch.setattr(Claims, "_count_next", lambda *args: counted.append(count_next(*args)))
+
+    def copy(starts):
+        with closing(SharedMeter()) as meter, closing(Log(plan)) as log:
+            run_rows(plan, [range(start, start + 2) for start in starts], meter, log)
+
+    copy(range(10, 60, 2))
+    assert len(counted) == 30
+    copy(range(0, 10, 2))  # as when a lost replica's units are handed out again
+    assert pa.concat_tables(plan.ledger(0).read(range(60)))["generation"].to_pylist() == old["generation"]
