@@ -21,6 +21,7 @@ def surveyed_tables(
         # A row that cannot be read has no cells to give.
         if table[ERROR].null_count < len(table):
             failed = survey.untaken(index[table[ERROR].is_valid().to_numpy()])
+            survey.take(failed)  # the survey may have read it, and would give it as a follower
             yield from _with_followers(reader, table, Claim(failed))
             left = np.setdiff1d(index, failed)
         while len(left := survey.untaken(left)):

@@ -86,9 +86,10 @@ class Keys:
             array, table = _array(table, name), table.drop_columns(name)
             if name in self._by_bytes:
                 others = [field.name for field in array.type if field.name != "bytes"]
-                table = table.append_column(
-                    name, pa.StructArray.from_arrays(list(map(array.field, others)), others)
+                rest = pa.StructArray.from_arrays(
+                    list(map(array.field, others)), others, mask=array.is_null()
                 )
+                table = table.append_column(name, rest)
         return table
 
 
@@ -106,7 +107,9 @@ def with_shared(followers: pa.Table, leaders: pa.Table, places: np.ndarray) -> p
             shared if each.name == "bytes" else pc.struct_field(own, each.name) for each in field.type
         ]
         return pa.StructArray.from_arrays(
-            [each.combine_chunks() for each in children], fields=list(field.type)
+            [each.combine_chunks() for each in children],
+            fields=list(field.type),
+            mask=own.is_null().combine_chunks(),
         )
 
     return pa.Table.from_arrays(list(map(column, leaders.schema)), schema=leaders.schema)

@@ -87,6 +87,9 @@ class Survey:
     def untaken(self, index: np.ndarray) -> np.ndarray:
         return index[~self._taken.get(index - self._rows.start)] if self._spill else index
 
+    def take(self, index: np.ndarray) -> None:
+        self._taken.set(index - self._rows.start)
+
     def claim(self, index: np.ndarray, most_rows: int = CLAIM_ROWS) -> Claim:
         """The first of these untaken rows, with followers up to about `most_rows` in all. Calls go in order.
 
@@ -136,7 +139,7 @@ class Survey:
             is_free = (found > index[leaders]) & (found < reach) & ~self._taken.get(found - self._rows.start)
             wanted = np.flatnonzero(is_free & (run.low[places] == keys[leaders, 1]))[:most_rows]
             if len(wanted):
-                self._taken.set(found[wanted] - self._rows.start)
+                self.take(found[wanted])
                 tables.append(run.table.take(places[wanted]).append_column(LEADER, [index[leaders[wanted]]]))
             spill.unload()
             if not (most_rows := most_rows - len(wanted)):

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 from collections import Counter
+from dataclasses import replace
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -19,8 +20,8 @@ from omni_batch.job import run_job
 from omni_batch.pipeline import gather
 from omni_batch.pipeline import survey as surveys
 from omni_batch.pipeline.gather import surveyed_tables
-from omni_batch.pipeline.keys import Keys
-from omni_batch.pipeline.read import StageReader
+from omni_batch.pipeline.keys import Keys, with_shared
+from omni_batch.pipeline.read import ERROR, StageReader
 from omni_batch.pipeline.survey import Survey
 from omni_batch.plan import make_plan
 from omni_batch.status import job_status
@@ -272,3 +273,27 @@ def test_rows_from_beyond_a_unit_outlive_a_stop_or_their_replica(tmp_path, backe
     plan = make_plan(job, lambda source: None)
     assert [row["generation"] for row in output(plan)] == answers and not segments(plan)
     assert len(backend.works) == len(answers)
+
+
+def test_a_null_image_stays_null_when_its_row_is_pulled_forward():
+    cells = [{"bytes": b"x", "path": "a"}, None, {"bytes": None, "path": "b"}]
+    table = pa.table({"image": cells, "q": list("abc")})
+    followers = Keys(table, ["image"]).without_shared(table)
+    assert with_shared(followers, table, np.arange(3)).to_pylist() == table.to_pylist()
+
+
+def test_a_row_that_fails_only_in_the_main_read_comes_once(tmp_path, monkeypatch):
+    rows = [{"image": picture(row % 2), "q": str(row)} for row in range(100)]
+    reader = StageReader(make_plan(job_over(tmp_path, rows, WITH_IMAGE), lambda source: None), 0)
+    every, pending = range(len(rows)), [np.arange(len(rows))]
+    survey = Survey(reader, every, pending)
+    survey.done.wait()
+    read = reader.plan.source.read
+
+    def failing(*arguments):
+        return (replace(batch, errors={2 - batch.first_index: "gone"}) for batch in read(*arguments))
+
+    monkeypatch.setattr(reader.plan.source, "read", failing)
+    found = pa.concat_tables(surveyed_tables(reader, every, pending, survey))
+    assert sorted(found[INDEX].to_pylist()) == list(every)
+    assert found.filter(found[ERROR].is_valid())[INDEX].to_pylist() == [2]
