@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from omni_batch.columns.table import TOKEN_BYTES
 from omni_batch.config import Job
 from omni_batch.text import visible
 
@@ -96,6 +97,8 @@ def _notes(job: Job, figures: dict[str, Any]) -> Iterator[str]:
         yield "Over-long rows become error rows. Raise engine.max_model_len, or set prompt.truncate."
     if figures["rows_over_long"] + figures["rows_bad"] > job.run.max_error_rate * figures["rows"]:
         yield f"Warning: more rows are bad than run.max_error_rate={job.run.max_error_rate:g} allows."
+    if job.stages[0].model.endpoint:
+        yield f"Token counts are guessed at {TOKEN_BYTES} bytes a token: only the server has the tokenizer."
     if not figures["sample"]["is_whole"]:
         yield "A sample misses rare bad rows, and the duplicates and shared work of rows that lie far apart."
     if figures["turns_per_row"] > 1:

@@ -17,7 +17,9 @@ from omni_batch.config import Job
 from omni_batch.pipeline.grading import Grader
 from omni_batch.pipeline.groups import Steps
 from omni_batch.pipeline.order import Request
+from omni_batch.pipeline.postprocess import stored_message
 from omni_batch.records import Prompt
+from omni_batch.secrets import redactor
 
 
 class Retries:
@@ -38,9 +40,13 @@ class Retries:
                 break
             sampling = _with_new_seed(prompt.sampling or {}, attempt) | retry.sampling | {"n": len(rejected)}
             result = yield from self._one_try(replace(prompt, sampling=sampling), f":try {attempt}")
-            for place, sample in zip(rejected, self._graded(row, result.samples, attempt), strict=False):
+            drawn = self._graded(row, result.samples, attempt)
+            if error := result.error:
+                message = stored_message(error, redactor(self._job))
+                drawn = [Answer(error=message, error_stage=error.stage) for _ in rejected]
+            for place, sample in zip(rejected, drawn, strict=False):
                 samples[place] = sample
-        return result if result.error else Result(result.request_id, samples)
+        return Result(result.request_id, samples) if samples else result
 
     def _graded(self, row: Request, samples: list[Answer], attempt: int) -> list[Answer]:
         """Rows that share a request agree in all that the grader reads, so the first stands for them all."""

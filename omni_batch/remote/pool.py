@@ -17,7 +17,7 @@ from omni_batch.errors import JobError, RowError, RunError
 from omni_batch.records import Prompt
 from omni_batch.remote.bodies import samples_of
 from omni_batch.remote.client import Failure
-from omni_batch.remote.server import Server, backoff_s
+from omni_batch.remote.server import Server, Setbacks, backoff_s
 
 TICK_S = 0.01
 # For the other servers to say that they are up, so that the first rows do not all go to one.
@@ -49,7 +49,7 @@ class _Call:
     prompt: Prompt
     affinity: int
     num_bytes: int
-    failures: int = 0
+    setbacks: Setbacks = field(default_factory=Setbacks)
     queued_at: float = 0
 
 
@@ -176,10 +176,9 @@ class Pool:
         return call
 
     async def _attempt(self, lane: _Lane, call: _Call) -> None:
-        outcome = await lane.server.outcome(call.prompt, call.failures)
+        outcome = await lane.server.outcome(call.prompt, call.setbacks)
         self._release(lane, asyncio.current_task())
         if isinstance(outcome, Failure):
-            call.failures += not outcome.is_overload
             if outcome.is_overload:
                 call.affinity = 0
             self._unplaced.append(call)

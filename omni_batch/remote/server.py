@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
@@ -19,6 +20,8 @@ from omni_batch.remote.concurrency import Concurrency
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.05, 10
 # Failures of one request, on a server that answers others, before it is the row's error.
 MOST_FAILURES = 8
+# After so many overloads of one request, each is a failure of it if a harmless one is then answered.
+BLAMELESS_OVERLOADS = 4
 # An answer arrives whole, after its wait in the server's queue and all of its tokens.
 STALLS_FOR_AN_ANSWER = 6
 LISTING_TIMEOUT_S = 60
@@ -28,6 +31,14 @@ log = logging.getLogger(__name__)
 
 def backoff_s(failures: int) -> float:
     return min(FIRST_BACKOFF_S * 2 ** min(failures, 20), LONGEST_BACKOFF_S) * random.uniform(0.5, 1)
+
+
+@dataclass(slots=True)
+class Setbacks:
+    """Of one request so far, on any server."""
+
+    failures: int = 0
+    overloads: int = 0
 
 
 class Server:
@@ -89,8 +100,8 @@ class Server:
         self._heard_at = monotonic()
         return False
 
-    async def outcome(self, prompt: Prompt, failures: int) -> Answer | RowError | Failure:
-        """A Failure means that the request is to be sent again. It has had `failures` so far."""
+    async def outcome(self, prompt: Prompt, setbacks: Setbacks) -> Answer | RowError | Failure:
+        """A Failure means that the request is to be sent again. It is counted in `setbacks`."""
         try:
             return await self._ask(prompt)
         except RowError as error:
@@ -98,7 +109,13 @@ class Server:
         except Failure as error:
             failure, failed_at = error, monotonic()
         if failure.is_overload:
-            return failure
+            setbacks.overloads += 1
+            if setbacks.overloads <= BLAMELESS_OVERLOADS:
+                return failure
+            if (check := await self._check(prompt)) and not check.is_refusal:
+                return failure
+            setbacks.failures += 1
+            return _unless_last(failure, setbacks)
         refused = RowError("validate", f"the server refused the request: {failure}")
         if failure.is_refusal:
             # The lines of a batch file differ too much for one of them to condemn the job.
@@ -107,15 +124,14 @@ class Server:
                 raise JobError(f"model.endpoint: {self.url} refuses every request of this job: {failure}")
             return refused
         if failure.status and not failure.is_denial:
-            await asyncio.sleep(backoff_s(failures))
+            await asyncio.sleep(backoff_s(setbacks.failures))
+        setbacks.failures += 1
         is_sound = self._answered_at > failed_at and not failure.is_denial
         if not is_sound and (check := await self._check(prompt)) and not check.is_refusal:
             return refused if check.is_denial and self.is_up else failure
         if failure.status == 403:  # some hosts moderate so
             return refused
-        if failures + 1 >= MOST_FAILURES:
-            return RowError("engine", f"the server failed on this request {failures + 1} times: {failure}")
-        return failure
+        return _unless_last(failure, setbacks)
 
     async def _ask(self, prompt: Prompt) -> Answer:
         request = await asyncio.to_thread(self._request, prompt) if prompt.media else self._request(prompt)
@@ -234,3 +250,9 @@ class Server:
             log.warning("%s is down, and is tried until it answers: %s", self.url, failure)
         self.is_up = False
         self._note_failure(failure)
+
+
+def _unless_last(failure: Failure, setbacks: Setbacks) -> Failure | RowError:
+    if setbacks.failures < MOST_FAILURES:
+        return failure
+    return RowError("engine", f"the server failed on this request {setbacks.failures} times: {failure}")

@@ -167,6 +167,20 @@ def test_only_a_rows_own_failures_are_its_error(mock):
     assert [row["error_stage"] for row in rows[200:]] == ["validate", "validate", "engine"]
 
 
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_request_that_alone_is_always_turned_away_is_an_error_row(mock, status):
+    only = mock(lambda text: error(status) if text == "huge" else None)
+    rows = run([only], [*numbered(20), "huge"], run={"stall_timeout_s": 2})
+    assert_answered(rows[:20], numbered(20))
+    assert rows[20]["error_stage"] == "engine" and f"HTTP {status}" in rows[20]["error"]
+
+
+def test_a_long_overload_of_the_whole_server_fails_no_row(mock, monkeypatch):
+    monkeypatch.setattr(server, "LONGEST_BACKOFF_S", 0.002)
+    busy = mock(lambda _: error(429) if len(busy.times) < 40 else None)
+    assert_answered(run([busy], ["a"]), ["a"])
+
+
 @pytest.mark.parametrize("fault", ["500", "503", "frozen"])
 def test_the_others_take_the_rows_of_a_server_that_is_down(mock, fault):
     def interfere(_):
@@ -211,6 +225,16 @@ def test_samples_and_tries_have_seeds_of_their_own(mock):
     assert len(rows) == 4 and len({body["seed"] for body in only.bodies}) == 8
 
 
+def test_a_try_that_fails_keeps_the_samples_that_were_accepted(mock):
+    only = mock(lambda _: error(400) if len(only.times) > 4 else None)
+    retry = {"until": "generation[-1] in '02468'"}
+    rows = run([only], ["a"], sampling={"n": 4, "seed": 1}, retry=retry)
+    good = {f"A{body['seed']}" for body in only.bodies if body["seed"] % 2 == 0}
+    assert 0 < len(good) < len(rows) == 4
+    assert {row["generation"] for row in rows if row["accepted"]} == good
+    assert all(row["accepted"] or row["error_stage"] == "validate" for row in rows)
+
+
 def test_tool_calls_are_written_back_in_each_layout(mock):
     old = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"old": 0}}}]}
     asked = [{"role": "user", "content": "a"}, old, {"role": "tool", "content": "call again"}]
@@ -233,11 +257,12 @@ def test_tool_calls_are_written_back_in_each_layout(mock):
     }
 
 
-def test_a_dry_run_shows_the_request_and_sends_none(mock):
+def test_a_dry_run_shows_the_request_and_sends_none(mock, capsys):
     only = mock()
     figures = run([only], ["a"], run={"dry_run": True})
     assert figures["prompts"][0]["text"].startswith("POST chat/completions")
     assert figures["tokens"]["context"] == 999 and not only.bodies
+    assert "guessed at 4 bytes a token" in capsys.readouterr().out
 
 
 def test_each_page_of_a_document_is_sent_as_an_image(mock):
