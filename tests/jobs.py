@@ -103,3 +103,12 @@ def segments(plan) -> list[str]:
 
 def shards(total, count) -> list[range]:
     return [range(total * n // count, total * (n + 1) // count) for n in range(count)]
+
+
+def flush(writer):
+    """Wait until all rows added so far are durable."""
+    with writer._changed:
+        writer._hurry = True
+        writer._changed.notify_all()
+        writer._changed.wait_for(lambda: writer._failure or not writer._unwritten_bytes)
+        writer._raise_failure()

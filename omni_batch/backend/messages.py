@@ -13,6 +13,9 @@ from omni_batch.errors import RowError
 from omni_batch.hardware import engine_runs_on_cpu
 from omni_batch.records import Prompt
 
+# vLLM's own limit on `n`. A row that asks for more has failed, and gets one error row.
+MAX_SAMPLES = 16_384
+
 
 @dataclass(frozen=True)
 class EngineSpec:

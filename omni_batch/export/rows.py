@@ -9,7 +9,7 @@ from omni_batch.errors import JobError, RowError
 from omni_batch.plan.stored import StoredJob
 from omni_batch.prompts.templates import Expression
 from omni_batch.store.stage import Extent
-from omni_batch.store.tables import INDEX, indices, one_copy
+from omni_batch.store.tables import INDEX, one_copy, output_order
 
 _ROWS_AT_ONCE = 256
 
@@ -31,7 +31,7 @@ def committed_tables(
 
     for extent in store.extents(stored.rows):
         for table in (table for tables in store.examine(extent, read) for table in tables):
-            order = np.lexsort((*store.columns.order(table)[::-1], indices(table)))
+            order = output_order(table, store.columns.order(table))
             if errors:
                 order = order[table[store.columns.error].is_valid().to_numpy()[order]]
             if where:

@@ -7,12 +7,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from omni_batch.backend.messages import MAX_SAMPLES
 from omni_batch.columns.table import Answer, Tokens, Widths, column_bytes
 from omni_batch.config import Job, Stage
 from omni_batch.config.engine import context_length, whole_number
 from omni_batch.io.budget import Budget
 from omni_batch.pipeline.order import Request
-from omni_batch.pipeline.results import MAX_SAMPLES, Finished
+from omni_batch.pipeline.results import Finished
 from omni_batch.plan.sizing import USUAL_TOKENS
 from omni_batch.records import Prompt
 

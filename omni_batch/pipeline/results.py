@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from omni_batch.backend.messages import Result
+from omni_batch.backend.messages import MAX_SAMPLES, Result
 from omni_batch.columns.arrays import graded_columns, result_columns
 from omni_batch.columns.schema import identity_fields
 from omni_batch.columns.table import Answer, Widths
@@ -16,10 +16,7 @@ from omni_batch.pipeline.postprocess import Arrays, stored_message
 from omni_batch.plan import Plan
 from omni_batch.records import Filtered, Skipped
 from omni_batch.secrets import redactor
-from omni_batch.store.tables import spans_within, take_rows
-
-# vLLM's own limit on `n`. A row that asks for more has failed, and gets one error row.
-MAX_SAMPLES = 16_384
+from omni_batch.store.tables import run_positions, spans_within, take_rows
 
 Finished = list[tuple[Request, Result]]
 # For each of some samples: its row's carried columns, its number within its request, and the stage's columns.
@@ -78,7 +75,7 @@ def _copied_out(
     for span in spans_within(sizes[owners], max_bytes):
         # For each output row:
         rows = np.repeat(np.arange(span.start, span.stop), counts[owners[span]])
-        samples = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        samples = run_positions(rows)
         by_batch = np.split(rows, np.flatnonzero(np.diff(batches[owners[rows]])) + 1)
         carried = pa.concat_tables(
             requests[owners[each[0]]].carried.take(positions[each]) for each in by_batch

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from omni_batch.backend.messages import StageSettings, Work
+from omni_batch.backend.messages import MAX_SAMPLES, StageSettings, Work
 from omni_batch.backend.seeds import sample_seed
 from omni_batch.config import Stage
 from omni_batch.errors import RowError, suggest
@@ -16,7 +16,6 @@ from omni_batch.remote.media import audio_file, content_part
 
 Json = dict[str, Any]
 
-MAX_SAMPLES = 16_384
 _EXTRAS = ("mm_processor_kwargs", "cache_salt")
 _NEED_TOKEN_IDS = frozenset(("prompt_token_ids", "output_token_ids", "prompt_logprobs"))
 _SILENCE = Media("audio", Tensor(bytes(32_000), (8000,), "float32"), digest="silence")

@@ -14,7 +14,7 @@ from omni_batch.store.lease import leases
 from omni_batch.store.parts import Part
 from omni_batch.store.spool import COPIES, Spool, open_spool
 from omni_batch.store.stage import Extent, Store
-from omni_batch.store.tables import INDEX, indices, one_copy, spans_within
+from omni_batch.store.tables import INDEX, indices, one_copy, output_order, spans_within
 
 SMALL_SEGMENT_BYTES = 4 << 20
 
@@ -145,7 +145,7 @@ class Sealer:
         order = [each.to_numpy() for each in chosen["order"].flatten()]
         if np.count_nonzero(~np.any(order, axis=0)) != len(rows):
             raise ValueError(f"each of rows {rows.start} to {rows.stop - 1} must have sample 0 exactly once.")
-        places = chosen["place"].to_numpy()[np.lexsort((*order[::-1], indices(chosen)))]
+        places = chosen["place"].to_numpy()[output_order(chosen, order)]
 
         def slices() -> Iterator[pa.Table]:
             for table in spool.take(places):

@@ -13,7 +13,7 @@ from omni_batch.io.folder import Folder
 from omni_batch.store.journal import Journal, Segment
 from omni_batch.store.layout import DATA, STAGES, contains, overlap
 from omni_batch.store.parts import Part, Parts, Tally
-from omni_batch.store.tables import NO_OUTCOMES, ColumnNames, failed_rows, indices, one_copy
+from omni_batch.store.tables import NO_OUTCOMES, ColumnNames, failed_rows, indices, one_copy, output_order
 
 T = TypeVar("T")
 
@@ -124,7 +124,7 @@ class Store:
     def unsealed(self, extent: Extent) -> pa.Table:
         """The committed rows of an extent that has segments and no part, in the order of a part's."""
         table = one_copy(self.journal.read(extent.segments), extent.rows, self.columns.error)
-        return table.take(np.lexsort((*self.columns.order(table)[::-1], indices(table))))
+        return table.take(output_order(table, self.columns.order(table)))
 
     def missing(self, extent: Extent, retry_errors: bool) -> np.ndarray:
         """A mask over the extent's rows: true for those still to compute."""

@@ -139,6 +139,11 @@ def indices(table: pa.Table) -> np.ndarray:
     return np.asarray(table[INDEX].to_numpy())
 
 
+def output_order(table: pa.Table, keys: Sequence[np.ndarray]) -> np.ndarray:
+    """The places of a table's rows by input row, and then by the keys from `ColumnNames.order`."""
+    return np.lexsort((*keys[::-1], indices(table)))
+
+
 def run_positions(*keys: np.ndarray) -> np.ndarray:
     """Each item's position within its run of neighbours that agree in every key."""
     places = np.arange(len(keys[0]))

@@ -120,14 +120,6 @@ class Writer:
             if self._flush_is_due():
                 self._changed.notify_all()
 
-    def flush(self) -> None:
-        """Wait until all rows added so far are durable."""
-        with self._changed:
-            self._hurry = True
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._failure or not self._unwritten_bytes)
-            self._raise_failure()
-
     def cancel_sealing(self) -> None:
         """May be called while another thread closes this writer. The next runner finishes the seal."""
         self._sealer.cancelled.set()

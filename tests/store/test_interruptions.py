@@ -10,7 +10,7 @@ import pytest
 
 from omni_batch.io.folder import Folder
 from omni_batch.store import writer
-from tests.jobs import answers, output, pending, planned, segments, shards, work
+from tests.jobs import answers, flush, output, pending, planned, segments, shards, work
 
 
 class Killed(BaseException):
@@ -79,7 +79,7 @@ def interrupt_everywhere(tmp_path, storage, seed, total):
                     for start in range(0, len(todo), 2):
                         batch = set(todo[start : start + 2])
                         sink.add(answers(batch, failing, samples))
-                        sink.flush()
+                        flush(sink)
                         durable |= batch
                         good |= batch - failing
         except Killed:

@@ -15,7 +15,7 @@ from omni_batch.io.budget import Budget
 from omni_batch.store import spool
 from omni_batch.store.ledger import INDEX, Progress
 from omni_batch.store.parts import Parts
-from tests.jobs import answers, expected, output, pending, planned, segments, shards, work
+from tests.jobs import answers, expected, flush, output, pending, planned, segments, shards, work
 
 
 def journal(plan, *batches, rows=range(24)):
@@ -23,7 +23,7 @@ def journal(plan, *batches, rows=range(24)):
     with ledger.writer(rows) as writer:
         for batch in batches:
             writer.add(batch)
-            writer.flush()
+            flush(writer)
     return ledger
 
 
@@ -64,10 +64,10 @@ def test_a_slow_seal_does_not_hold_up_the_journal(tmp_path, monkeypatch):
     monkeypatch.setattr(Parts, "write", lambda *args: (sealing.set(), go_on.wait(60), write(*args))[-1])
     with plan.ledger(0).writer(range(24)) as writer:
         writer.add(answers(range(10)))
-        writer.flush()
+        flush(writer)
         assert sealing.wait(60)
         writer.add(answers([12]))
-        writer.flush()
+        flush(writer)
         assert plan.ledger(0).progress().rows == 11 and not output(plan)
         go_on.set()
     assert output(plan) == expected(10)
@@ -97,7 +97,7 @@ def test_each_error_row_is_offered_once_to_a_writer(tmp_path):
         writer.add(answers([1, 15], failing={1, 15}))
         assert pending(ledger, range(24), True) == [2]
         writer.add(answers([2]))
-        writer.flush()
+        flush(writer)
         assert pending(ledger, range(24), True) == []
     assert output(plan) == expected(24, {1, 15})
 

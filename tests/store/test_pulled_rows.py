@@ -5,7 +5,7 @@ import time
 import pytest
 
 from omni_batch.store import writer as writers
-from tests.jobs import answers, expected, output, pending, planned, segments, work
+from tests.jobs import answers, expected, flush, output, pending, planned, segments, work
 
 
 def test_they_are_journalled_and_left_for_their_holder_to_seal(tmp_path):
@@ -26,7 +26,7 @@ def test_their_segments_are_merged_unless_another_holds_their_part(tmp_path, mon
     with plan.lease(range(20, 30)), plan.ledger(0).writer(range(10), stop=30) as writer:
         for row in range(4):
             writer.add(answers([10 + row, 20 + row]))
-            writer.flush()
+            flush(writer)
     assert [int(name[:12]) for name in segments(plan)] == [10, 20, 21, 22, 23]
     assert pending(plan.ledger(0), range(10, 30)) == [*range(14, 20), *range(24, 30)]
 
@@ -37,7 +37,7 @@ def test_a_flush_into_many_parts_puts_off_the_next(tmp_path, monkeypatch):
     plan = planned(tmp_path, 100)
     with plan.ledger(0).writer(range(100)) as writer:
         writer.add(answers(range(0, 100, 10)))
-        writer.flush()
+        flush(writer)
         writer.add(answers([1]))
         time.sleep(0.1)
         assert len(segments(plan)) == 10
