@@ -1,6 +1,7 @@
 """What the runner needs to know of `engine` and `sampling`, whose keys are vLLM's and are checked later."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from math import prod
 from typing import Any
@@ -61,5 +62,8 @@ def context_length(engine: Options, default: int) -> int:
 
 
 def whole_number(value: Any, default: int) -> int:
-    """An option that vLLM has yet to check, and so may be anything."""
+    """An option that vLLM has yet to check, and so may be anything. Quoted digits are a number to it too."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
     return int(value) if isinstance(value, int | float) and 1 <= value < 2**63 else default

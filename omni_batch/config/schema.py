@@ -1,6 +1,7 @@
 """Every key of a job, with its default and its meaning."""
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -297,6 +298,14 @@ class Job(Section):
         stages, stage = list(self.stages), self.stages[number]
         stages[number] = stage.model_copy(update={"prompt": stage.prompt.model_copy(update=keys)})
         return self.model_copy(update={"stages": stages})
+
+    def with_templates(self, templates: Iterable[Mapping[str, str]]) -> Self:
+        """A copy, with each template file replaced by its text where `templates` has that."""
+        job = self
+        for number, texts in enumerate(templates):
+            for key in job.stages[number].prompt.template_files.keys() & texts.keys():
+                job = job.with_prompt_keys(number, {key: texts[key], f"{key}_file": None})
+        return job
 
     def prefix(self, stage: Stage) -> str:
         """What stands before the names of this stage's columns."""

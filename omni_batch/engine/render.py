@@ -22,6 +22,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
 from omni_batch.backend.messages import ClipPiece, StageSettings, Work
+from omni_batch.config.engine import whole_number
 from omni_batch.engine.likelihood import Likelihood, Scored
 from omni_batch.engine.long_text import shortened
 from omni_batch.engine.loss_mask import as_written
@@ -141,7 +142,7 @@ class RowRenderer:
                 else:
                     self._fill(request, settings, prompt, piece)
                 samples = (settings.stage.sampling | (request.sampling or {})).get("n")
-                request.samples = samples if type(samples) is int else 1
+                request.samples = whole_number(samples, 1)
                 _measure(request)
                 yield request
             except RowError as error:

@@ -45,7 +45,7 @@ class StageReader:
         self.plan, self.stage, self._number = plan, job.stages[number], number
         self.lookahead_rows = lookahead_rows(plan)
         self._is_last = is_last = number == len(job.stages) - 1
-        self._builder = prompt_builder(job, number, schema)
+        self._builder = prompt_builder(job.with_templates(plan.templates), number, schema)
         self._grader = Grader(job, number, schema) if self.stage.function or self.stage.retry else None
         self._conversation = (
             job.conversation_stage.prompt.messages if is_last and job.output.conversation else None

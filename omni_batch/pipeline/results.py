@@ -10,6 +10,7 @@ from omni_batch.columns.arrays import graded_columns, result_columns
 from omni_batch.columns.schema import identity_fields
 from omni_batch.columns.table import Answer, Widths
 from omni_batch.config import Job, Stage
+from omni_batch.config.engine import whole_number
 from omni_batch.pipeline.branches import BRANCH
 from omni_batch.pipeline.order import Request, sampling_option, table_bytes
 from omni_batch.pipeline.postprocess import Arrays, stored_message
@@ -90,13 +91,13 @@ def _samples(stage: Stage, request: Request, result: Result, redact: Callable[[s
     if isinstance(result.error, Skipped):
         return [Answer()]
     if result.error:
-        count = sampling_option(stage, request.prompt, "n")
+        count = whole_number(sampling_option(stage, request.prompt, "n"), 1)
         message = stored_message(result.error, redact)
         is_filtered = isinstance(result.error, Filtered)
         outcome = (
             Answer(filtered=True) if is_filtered else Answer(error=message, error_stage=result.error.stage)
         )
-        samples = [outcome] * (count if isinstance(count, int) and 0 < count <= MAX_SAMPLES else 1)
+        samples = [outcome] * (count if count <= MAX_SAMPLES else 1)
     for sample in samples:
         sample.request_hash = request.digest or None
     return samples

@@ -144,7 +144,7 @@ class _Planner:
                     return None
             else:
                 if record and gained:
-                    log.info("The source has %s new rows.", f"{gained:,}")
+                    log.warning("The source has %s new rows.", f"{gained:,}")
                 return Plan.of(record, job, source, folder) if record else None
         if gained:
             log.warning(

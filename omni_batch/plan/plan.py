@@ -1,6 +1,6 @@
 """A planned job: its rows, and where they are stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -30,12 +30,13 @@ class Plan:
     edition: int
     cuts: Sequence[int]
     version_1_stages: list[StoredStage] | None  # a folder keeps its original hash version
+    templates: Sequence[Mapping[str, str]]  # each stage's template files, as they were when it was planned
     added_reuse: int = 0  # how many of the first folders in run.reuse an update put there
 
     @classmethod
     def of(cls, record: StoredPlan, job: Job, source: Source, folder: Folder) -> Self:
         stored = record["digest"], edition_of(record), record.get("cuts", ()), version_1_stages(record)
-        return cls(job, source, record["part_rows"], folder, folder, *stored)
+        return cls(job, source, record["part_rows"], folder, folder, *stored, record.get("templates", ()))
 
     def updating(self, earlier: Sequence[Folder]) -> Self:
         """This plan as an update of `earlier[0]`, reusing the answers in all of `earlier`."""

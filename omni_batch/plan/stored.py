@@ -41,11 +41,7 @@ class StoredJob:
         return self.with_templates(Job.model_validate(job | {"source": source}))
 
     def with_templates(self, job: Job) -> Job:
-        """`job` with each template file replaced by its stored text, where the plan has that."""
-        for number, texts in enumerate(self.record.get("templates", ())):
-            for key in job.stages[number].prompt.template_files.keys() & texts.keys():
-                job = job.with_prompt_keys(number, {key: texts[key], f"{key}_file": None})
-        return job
+        return job.with_templates(self.record.get("templates", ()))
 
     def store(self, stage: int) -> Store:
         job = self.record["job"]

@@ -82,6 +82,16 @@ def test_a_template_file_is_read_from_the_plan(monkeypatch, capsys):
     assert asked() == ["Say one"] and capsys.readouterr().out.count("Say one") == 2
 
 
+def test_a_template_file_edited_during_a_job_changes_no_answer(monkeypatch):
+    make_plan = job_module.make_plan
+    edit = Path("prompt.txt").write_text
+    monkeypatch.setattr(job_module, "make_plan", lambda *given: (make_plan(*given), edit("Edited"))[0])
+
+    run(PICTURED, prompt={"user_file": "prompt.txt", "images": "image"})
+
+    assert [row["generation"] for row in omni_batch.read("out")] == ["Say one~greedy"]
+
+
 def test_a_plan_without_the_text_leaves_the_file_to_the_job(monkeypatch, capsys):
     prompt = {"user_file": "prompt.txt", "images": "image"}
     run(PICTURED, prompt=prompt)
