@@ -99,7 +99,7 @@ def packed(job: Job) -> str:
 
 def unpacked(text: str) -> Job:
     path, pickled = pickle.loads(zlib.decompress(base64.b64decode(text)))
-    sys.path[:0] = [folder for folder in path if folder not in sys.path]
+    sys.path[:] = dict.fromkeys([*path, *sys.path])
     job: Job = pickle.loads(pickled)
     return job
 

@@ -20,6 +20,7 @@ def run_rows(plan: Plan, shares: Sequence[range], meter: SharedMeter, log: Log) 
             held.enter_context(holding(plan, rows, meter))
         if not plan.source.num_rows:
             _write_empty(plan, pool, log)
+            return
         for number in range(len(plan.job.stages)):
             for rows in shares:
                 run_stage(plan, number, iter([nullcontext(Unit(number, rows))]), pool, meter, log.write)

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -9,7 +10,7 @@ from submitit import AutoExecutor, SlurmExecutor
 
 import omni_batch
 from omni_batch.cluster import devices
-from omni_batch.cluster.slurm import resources
+from omni_batch.cluster.slurm import packed, resources, unpacked
 from omni_batch.config.load import load_job
 from tests.cluster.jobs import ROWS, assert_each_row_once, at_work, ended, started, summary, wait_for
 from tests.stand_in import Backend
@@ -61,6 +62,14 @@ def test_data_from_python_is_refused(job, output):
     with pytest.raises(omni_batch.JobError, match=r"source\.data"):
         omni_batch.run(job, cluster="slurm", source={"data": [{"n": 1}]})
     assert not output.exists()
+
+
+def test_a_task_searches_its_path_in_the_submitters_order(job, monkeypatch):
+    monkeypatch.setattr(sys, "path", ["own", *(usual := sys.path), "vendored"])
+    text = packed(load_job(job))
+    monkeypatch.setattr(sys, "path", [*usual])
+    unpacked(text)
+    assert (sys.path[0], sys.path[-1]) == ("own", "vendored")
 
 
 def test_tasks_take_a_lambda_and_finish_an_update(job, output):

@@ -189,7 +189,7 @@ def test_stages_see_earlier_columns_and_carry_errors_forward(run_rows):
     assert run_rows.summary["rows_computed"] == 1
 
 
-def test_only_the_last_stage_takes_a_rows_own_n(run_rows):
+def test_an_earlier_stage_with_one_sample_refuses_a_rows_own_n(run_rows):
     shared = {key: JOB[key] for key in ("model", "engine", "sampling", "run")}
     stages = [
         {"name": "a", "prompt": {"text": "{{ text }}", "per_row": {"sampling": "own"}}},
@@ -199,7 +199,7 @@ def test_only_the_last_stage_takes_a_rows_own_n(run_rows):
 
     refused, good = run_rows(shared, data, stages=stages)
 
-    assert "only the last stage" in refused["b_error"] and "four" in good["a_generation"]
+    assert "the row sets n" in refused["b_error"] and "four" in good["a_generation"]
 
 
 def test_an_empty_source_gives_an_empty_dataset_of_the_right_schema(run_rows):

@@ -1,6 +1,7 @@
 """Small videos in which every frame differs from the others."""
 
 import io
+import os
 from fractions import Fraction
 
 import av
@@ -39,4 +40,6 @@ def clip(kind, format="mp4", count=200, uneven=False, rotation=0, size=(96, 64),
             frame.pts, frame.time_base = int(time), Fraction(1, 25)
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+    # As root, SVT-AV1 leaves this thread real-time, and its children would starve every other test.
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return file.getvalue()
