@@ -9,7 +9,7 @@ source:
 stages:
   - name: page
     split: {column: document, by: pages, dpi: 100}
-    prompt: {user: "Give this page's heading as JSON.", images: document}
+    prompt: {user: "Copy this page's heading exactly, as JSON.", images: document}
     sampling:
       temperature: 0
       max_tokens: 64

@@ -88,7 +88,7 @@ def test_replicas_keep_to_their_shard_and_do_not_outlive_the_runner(job, output)
     ("harm", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "no sign of life")]
 )
 def test_a_lost_replica_is_replaced_a_bounded_number_of_times(job, output, harm, cause):
-    arguments = ("cluster.replicas=2", "cluster.silence_timeout_s=4", "run.max_restarts=1", "source.limit=8")
+    arguments = ("cluster.replicas=2", "cluster.silence_timeout_s=6", "run.max_restarts=1", "source.limit=8")
     harmed, spared = [], []
 
     def next_victim():

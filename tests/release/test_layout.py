@@ -87,7 +87,8 @@ class TestSharedMedia:
     )
 
     @pytest.fixture(scope="class")
-    def job(self, tmp_path_factory):
+    @classmethod
+    def job(cls, tmp_path_factory):
         return {
             "model": {"name": save_tiny_qwen_vl(tmp_path_factory.mktemp("qwen-vl"))},
             "engine": {"max_model_len": 128},
