@@ -25,7 +25,7 @@ class Summary(dict[str, Any]):
         super().__init__(values)
         self._output = job.output
 
-    def dataset(self) -> "pyarrow.dataset.Dataset":
+    def dataset(self) -> pyarrow.dataset.Dataset:
         """The output rows, in input order. Nothing is read until you ask, as with `.to_table()`."""
         import pyarrow.dataset
 

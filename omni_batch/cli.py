@@ -66,7 +66,7 @@ def _reported_as(kind: type[Exception], hide: Callable[[str], str]) -> Iterator[
     """Turn an error that nothing foresaw into a message."""
     try:
         yield
-    except (JobError, RunError, Stopped):
+    except JobError, RunError, Stopped:
         raise
     except Exception as error:
         if os.environ.get(TRACEBACK_VARIABLE):

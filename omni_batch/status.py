@@ -102,7 +102,7 @@ def describe(status: Mapping[str, Any]) -> str:
 def _summary(folder: Folder) -> dict[str, Any]:
     try:
         return dict(json.loads(folder.read(SUMMARY)))
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return {}
 
 

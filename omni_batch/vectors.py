@@ -25,7 +25,7 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return (stored.astype(np.uint32) << 16).view(np.float32) if stored.dtype == np.uint16 else stored
 
 
-def to_torch(column: pa.Array | pa.ChunkedArray) -> "torch.Tensor":
+def to_torch(column: pa.Array | pa.ChunkedArray) -> torch.Tensor:
     """As `to_numpy`, but bfloat16 stays so, and it is always a copy, since Arrow's memory is read-only."""
     import torch
 

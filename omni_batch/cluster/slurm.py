@@ -204,7 +204,7 @@ def _collect(task: Any, meter: SharedMeter, tasks: int) -> Exception | None:
         return Stopped(f"{where}, was cancelled or killed; the same command resumes the job")
     try:
         counts, error = task.result()
-    except (FailedJobError, UncompletedJobError):
+    except FailedJobError, UncompletedJobError:
         return RunError(f"{where}, crashed or ran out of cluster.max_requeues.")
     followed = ("done", "rows", "errors", "tokens")
     meter.add({key: count for key, count in counts.items() if key not in followed}, tasks)

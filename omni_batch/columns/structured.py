@@ -29,7 +29,7 @@ def parse_answers(answers: list[str | None], kind: pa.DataType) -> pa.Array:
     for answer in answers:
         try:
             values.append(None if answer is None else _fitted(json.loads(answer, strict=False), kind))
-        except (ValueError, OverflowError, RecursionError):
+        except ValueError, OverflowError, RecursionError:
             values.append(None)
     return pa.array(values, kind)
 

@@ -50,7 +50,7 @@ class Column:
     asked_by: str | None = None  # or this key of `sampling` must
     is_objects: bool = False  # an answer holds a Python object for each item
     # For a column that is worked out from the other fields of the answers.
-    derive: Callable[[Sequence["Answer"], pa.DataType], pa.Array] | None = None
+    derive: Callable[[Sequence[Answer], pa.DataType], pa.Array] | None = None
 
 
 def _always(job: Job, stage: Stage) -> bool:

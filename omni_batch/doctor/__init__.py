@@ -51,7 +51,7 @@ def _machine() -> Iterator[str]:
     query = ["nvidia-smi", "--query-gpu=index,name,memory.total,driver_version", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         yield "no NVIDIA GPU found"
         return
     for index, name, memory, driver in (line.split(", ") for line in listed.splitlines()):

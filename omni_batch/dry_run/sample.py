@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,8 +17,6 @@ from omni_batch.pipeline.read import Inputs, read_inputs, source_fetcher
 from omni_batch.plan import Plan
 from omni_batch.records import Media
 from omni_batch.store.ledger import INDEX
-
-T = TypeVar("T")
 
 # Rows that share an image or a document are neighbours as a rule, and single rows would not show that.
 RUNS, RUN_ROWS = 32, 32
@@ -69,7 +66,7 @@ def _runs(plan: Plan, rows: range, max_bytes: int) -> list[range]:
     return _shuffled([rows[start : start + length] for start in starts], after=1)
 
 
-def _shuffled(items: list[T], after: int) -> list[T]:
+def _shuffled[T](items: list[T], after: int) -> list[T]:
     """Reading, fetching and rendering may each stop early, and must leave a fair sample if they do."""
     return items[:after] + random.Random(0).sample(items[after:], len(items[after:]))
 

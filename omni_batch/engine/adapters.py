@@ -62,7 +62,7 @@ def _adapts_embeddings(folder: str) -> bool:
     try:
         with safe_open(Path(folder, "adapter_model.safetensors").expanduser(), "pt") as file:
             names = file.keys()
-    except (OSError, SafetensorError):  # another format may hold any weights; loading reports a broken file
+    except OSError, SafetensorError:  # another format may hold any weights; loading reports a broken file
         return True
     return any("lora_embedding" in name or re.search(r"(lm_head|embed\w*)\.lora_", name) for name in names)
 

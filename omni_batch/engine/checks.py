@@ -97,7 +97,7 @@ def _check_prompt(renderer: Any, settings: StageSettings) -> None:
                 f"prompt.user: {stage.model.name} has no chat template. "
                 "Use prompt.text, or give prompt.chat_template."
             ) from None
-        except (ValueError, VLLMClientError):
+        except ValueError, VLLMClientError:
             pass  # the template may need what only real rows have
 
 

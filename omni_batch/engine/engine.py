@@ -79,7 +79,7 @@ class Engine:
         try:
             for piece, params in self._engine_requests(flight):
                 self._submit(flight, piece, params)
-        except (EngineDeadError, MemoryError):
+        except EngineDeadError, MemoryError:
             raise
         except Exception as error:  # vLLM's checks, and those of the user's logits processors
             self._llm.abort_request(flight.engine_ids, internal=True)

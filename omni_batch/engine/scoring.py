@@ -53,7 +53,7 @@ class Scores(NamedTuple):
     top_logprobs: np.ndarray
 
     @classmethod
-    def unpack(cls, requests: Sequence[Sequence[bytes]], top_k: int) -> "Scores":
+    def unpack(cls, requests: Sequence[Sequence[bytes]], top_k: int) -> Scores:
         """Those of several requests, one after another."""
         own, ids, top = (b"".join(parts) for parts in zip(*requests, strict=True))
         logprobs = np.frombuffer(own, np.float32)

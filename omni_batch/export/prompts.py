@@ -45,7 +45,7 @@ class StoredPrompts:
         """None for a row whose prompt does not come out as the one that was answered."""
         inputs = {name: table[self._names[name]] for name in self._builder.columns}
         prompts = self._builder.build(pa.table(inputs) if inputs else table)
-        return list(map(self._checked, prompts, table[self._hash_column].to_pylist()))
+        return list(map(self._checked, prompts, table[self._hash_column].to_pylist(), strict=True))
 
     @cached_property
     def _is_unchanged(self) -> bool:

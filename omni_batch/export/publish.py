@@ -38,7 +38,7 @@ def publish(plan: Plan) -> None:
         raise RunError(redact(message, plan.job)) from None
 
 
-def _upload(api: "HfApi", name: str, output: OutputConfig, folder: Folder) -> None:
+def _upload(api: HfApi, name: str, output: OutputConfig, folder: Folder) -> None:
     repo = api.create_repo(name, repo_type="dataset", private=output.hub_private, exist_ok=True).repo_id
     is_private = api.dataset_info(repo).private
     if output.hub_private and not is_private:

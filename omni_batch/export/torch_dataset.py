@@ -41,7 +41,7 @@ def torch_dataset(
     rank: int | None = None,
     world_size: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> "OutputDataset":
+) -> OutputDataset:
     """The good rows of a job's finished parts, for `DataLoader(dataset, collate_fn=dataset.collate)`.
 
     Each row goes to one worker of one rank, which by default are `torch.distributed`'s. `drop_last` gives

@@ -9,13 +9,11 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
-_parsing = threading.Lock()  # before Python 3.11.8, two threads in ast.parse can raise SystemError
 
 
 def definitions(module_name: str, names: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -58,7 +56,7 @@ def user_file(module_name: str) -> str | None:
 
 def _statements(module_name: str) -> list[ast.stmt]:
     if user_file(module_name):
-        with _parsing, suppress(OSError, TypeError, SyntaxError):
+        with suppress(OSError, TypeError, SyntaxError):
             return ast.parse(inspect.getsource(sys.modules[module_name])).body
     return []
 

@@ -10,13 +10,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from omni_batch.errors import ErrorStage, RowError
 from omni_batch.functions.main_thread import run_on_main_thread
-
-T = TypeVar("T")
-Item = TypeVar("Item")
 
 _CHECKS = 10
 _STEP_S = 0.05  # of work on the main thread, between its turns at feeding the engine
@@ -28,7 +25,7 @@ class _Stalled(BaseException):
     """Not an Exception, so that the user's own retry loop does not swallow it."""
 
 
-def each_row(
+def each_row[Item, T](
     call: Callable[[Item], T],
     items: Sequence[Item],
     timeout_s: float,
@@ -93,7 +90,7 @@ def _stall_check(done: list[Any]) -> Callable[[], bool]:
     return is_stalled
 
 
-def _collect_here(outcomes: Iterator[T], interval_s: float) -> list[T]:
+def _collect_here[T](outcomes: Iterator[T], interval_s: float) -> list[T]:
     """The outcomes before the first that hangs. A signal interrupts sleeps, loops and regexes alike.
 
     The work stays on the main thread, which graders that use SIGALRM need.
@@ -116,7 +113,7 @@ def _collect_here(outcomes: Iterator[T], interval_s: float) -> list[T]:
     return done
 
 
-def _collect_in_thread(outcomes: Iterator[T], interval_s: float) -> list[T]:
+def _collect_in_thread[T](outcomes: Iterator[T], interval_s: float) -> list[T]:
     """As `_collect_here`. No signal reaches other threads, so one that stalls is left behind."""
     done: list[T] = []
     raised: list[BaseException] = []

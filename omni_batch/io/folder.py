@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem, make_path_posix
@@ -19,7 +19,6 @@ from omni_batch.errors import JobError, RunError
 from omni_batch.io.retry import attempts
 from omni_batch.secrets import storage_redactor
 
-T = TypeVar("T")
 Data = bytes | memoryview
 
 STATE = ".omni_batch"
@@ -58,7 +57,7 @@ class Folder:
     def __reduce__(self) -> tuple[Any, ...]:
         return Folder, (self.url, self._options)
 
-    def below(self, directory: str) -> "Folder":
+    def below(self, directory: str) -> Folder:
         """A folder within this one, over the same connection."""
         inner = object.__new__(Folder)
         vars(inner).update(vars(self), _root=self._path(directory), url=f"{self.url}/{directory}")
@@ -90,7 +89,7 @@ class Folder:
 
         return self._attempt(f"read {next(iter(lengths))}", fetch) if lengths else []
 
-    def load(self, name: str, parse: Callable[[BinaryIO], T]) -> T:
+    def load[T](self, name: str, parse: Callable[[BinaryIO], T]) -> T:
         """Call `parse` on the open file and return its result. It may read only part of the file."""
 
         def load() -> T:
@@ -261,7 +260,7 @@ class Folder:
             aside.unlink(missing_ok=True)
         _sync_directory(target.parent)
 
-    def _attempt(self, what: str, action: Callable[[], T], may_be_missing: bool = True) -> T:
+    def _attempt[T](self, what: str, action: Callable[[], T], may_be_missing: bool = True) -> T:
         # Storage that has never answered is more likely misconfigured than down.
         delays = RETRY_DELAYS_S if self._reached else RETRY_DELAYS_S[:1]
 

@@ -173,7 +173,7 @@ def open_container(source: Source, limits: Limits) -> Iterator[av.container.Inpu
     options = {"protocol_whitelist": "none"}
     with (
         opened(source) as file,
-        av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
+        av.open(file, "r", container_options=options) as container,
     ):
         check_duration((container.duration or 0) / av.time_base, limits)
         yield container

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TypeVar
 
 from omni_batch.io.budget import Account
 from omni_batch.records import Media
 
-T = TypeVar("T")
 Fetch = Callable[[Media], Media]
 
-_current: ContextVar["Reservation | None"] = ContextVar("reservation", default=None)
+_current: ContextVar[Reservation | None] = ContextVar("reservation", default=None)
 
 
 class NoRoom(BaseException):
@@ -78,7 +76,7 @@ class BoundedFetcher:
         self._fetch, self._account = fetch, account
         self._latest_size = 0  # reserved up front, so that few downloads have to restart
 
-    def complete(self, rows: list[T], fill: Callable[[T, Fetch], None]) -> Iterator[tuple[list[T], int]]:
+    def complete[T](self, rows: list[T], fill: Callable[[T, Fetch], None]) -> Iterator[tuple[list[T], int]]:
         """`fill` each row with its media. Yields them in as few groups as fit, each with the bytes that the
         caller is to release. Rows leave `rows` as they are yielded, so that it does not keep them alive."""
         wanted = self._latest_size

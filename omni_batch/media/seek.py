@@ -55,7 +55,7 @@ def read_by_seeking(open_video: Open, indices: Sequence[int], capture: Any) -> n
         frames.close()
 
 
-def _sought(open_video: Open, indices: Sequence[int]) -> Generator[av.VideoFrame, None, None]:
+def _sought(open_video: Open, indices: Sequence[int]) -> Generator[av.VideoFrame]:
     with open_video() as container:
         packets = _listed(container)
     shown = sorted(range(len(packets)), key=lambda place: packets[place].pts)

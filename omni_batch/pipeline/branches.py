@@ -88,7 +88,7 @@ class Brancher:
                 yield self._assembled(work, found, keeps_whole)
                 work, found, count = _Work(rows, earlier.table), [], 0
 
-    def _of_row(self, work: "_Work", branches: list[_Branch]) -> list[_Branch]:
+    def _of_row(self, work: _Work, branches: list[_Branch]) -> list[_Branch]:
         work.opened.clear()
         for number in sorted(self._splitters.keys() - {self._number}):
             branches = [self._cut_again(work, number, branch) for branch in branches]
@@ -104,12 +104,12 @@ class Brancher:
             return [replace(branches[0], refused=error)]
         return branches
 
-    def _order(self, work: "_Work", branch: _Branch) -> list[int]:
+    def _order(self, work: _Work, branch: _Branch) -> list[int]:
         """That of the output, where each piece's samples are together."""
         earlier = (work.cell(branch, name)[0].as_py() for name in self._earlier_pieces)
         return [piece or 0 for piece in (*earlier, branch.span[0])]
 
-    def _chosen(self, work: "_Work", when: Expression, branch: _Branch) -> _Branch:
+    def _chosen(self, work: _Work, when: Expression, branch: _Branch) -> _Branch:
         try:
             if branch.refused or when(
                 ({each.name: work.cell(branch, each.name) for each in when.columns}, 0)
@@ -119,7 +119,7 @@ class Brancher:
         except RowError as error:
             return replace(branch, refused=error)
 
-    def _split(self, work: "_Work", branch: _Branch) -> Iterator[_Branch]:
+    def _split(self, work: _Work, branch: _Branch) -> Iterator[_Branch]:
         splitter = self._splitters[self._number]
         whole = branch.refused or self._opened(work, self._number, branch)
         number = -1
@@ -130,7 +130,7 @@ class Brancher:
         if number < 0:
             yield replace(branch, refused=whole)
 
-    def _cut_again(self, work: "_Work", number: int, branch: _Branch) -> _Branch:
+    def _cut_again(self, work: _Work, number: int, branch: _Branch) -> _Branch:
         """An earlier stage's columns say where its piece lies."""
         span = [work.cell(branch, field.name)[0].as_py() for field in self._fields[number][1:]]
         if span[0] is None:
@@ -139,7 +139,7 @@ class Brancher:
             return replace(branch, refused=branch.refused or whole)
         return self._cut(work, number, branch, whole, span)
 
-    def _opened(self, work: "_Work", number: int, branch: _Branch) -> Any:
+    def _opened(self, work: _Work, number: int, branch: _Branch) -> Any:
         """What the splitter makes of the branch's cell, or an error. A row's own cell is opened once."""
         splitter = self._splitters[number]
         is_rows_own = splitter.column in work.rows.column_names and splitter.column not in branch.pieces
@@ -154,7 +154,7 @@ class Brancher:
             work.opened[number] = self._error(number, f"{error}.")
         return work.opened[number]
 
-    def _cut(self, work: "_Work", number: int, branch: _Branch, whole: Any, span: Any) -> _Branch:
+    def _cut(self, work: _Work, number: int, branch: _Branch, whole: Any, span: Any) -> _Branch:
         splitter = self._splitters[number]
         piece = splitter.piece(whole, *span)
         if isinstance(piece, list):  # of `Media`, which Arrow cannot hold
@@ -168,7 +168,7 @@ class Brancher:
     def _error(self, number: int, message: str, stage: Any = "read") -> RowError:
         return RowError(stage, f"split: column {self._splitters[number].column!r}: {message}")
 
-    def _assembled(self, work: "_Work", rows: list[list[_Branch]], keeps_whole: Collection[str]) -> Branches:
+    def _assembled(self, work: _Work, rows: list[list[_Branch]], keeps_whole: Collection[str]) -> Branches:
         branches = [branch for row in rows for branch in row]
         columns = {}
         for table, at in (

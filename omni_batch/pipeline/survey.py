@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +23,6 @@ from omni_batch.pipeline.read import ERROR, StageReader
 from omni_batch.pipeline.spill import Run, Spill
 from omni_batch.records import Prompt
 from omni_batch.store.tables import indices
-
-T = TypeVar("T")
 
 LEADER = "__leader"
 
@@ -248,6 +246,6 @@ def _first(tables: Iterator[pa.Table], most_bytes: int) -> list[pa.Table]:
     return sample
 
 
-def _emptying(items: list[T]) -> Iterator[T]:
+def _emptying[T](items: list[T]) -> Iterator[T]:
     while items:
         yield items.pop(0)

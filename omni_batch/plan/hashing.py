@@ -64,5 +64,5 @@ def _written_as(value: Any, other: Any) -> Any:
     if isinstance(value, dict) and isinstance(other, dict):
         return {key: _written_as(each, other.get(key)) for key, each in value.items()}
     if isinstance(value, list) and isinstance(other, list) and len(value) == len(other):
-        return list(map(_written_as, value, other))
+        return list(map(_written_as, value, other, strict=True))
     return other if {type(value), type(other)} == {int, float} and value == other else value

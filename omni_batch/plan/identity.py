@@ -70,7 +70,7 @@ def result_identity(job: Job, stage: Stage) -> dict[str, Any]:
         raise JobError(f"engine, sampling: a value cannot be recorded: {error}.") from None
 
 
-def settings(job: Job, source: "Source") -> FixedSettings:
+def settings(job: Job, source: Source) -> FixedSettings:
     """Everything that must stay the same for a job to be resumed."""
     values: dict[str, Any] = {
         "output": job.output.model_dump(include={"format", "keep", "include", "prefix", "conversation"}),

@@ -202,7 +202,7 @@ def _check_counts(job: Job) -> None:
     for stage, key in product(job.stages, ("n", "max_tokens", "logprobs", "prompt_logprobs")):
         try:
             int(stage.sampling.get(key) or 0)
-        except (ValueError, TypeError, OverflowError):
+        except ValueError, TypeError, OverflowError:
             raise JobError(
                 f"sampling.{key}: expected a whole number, found {stage.sampling[key]!r}."
             ) from None

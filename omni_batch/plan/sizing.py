@@ -25,13 +25,13 @@ _SAMPLE_ROWS = 16
 _USUAL_PIECES = 32
 
 
-def choose_part_rows(job: Job, source: "Source") -> int:
+def choose_part_rows(job: Job, source: Source) -> int:
     if job.output.part_rows:
         return job.output.part_rows
     return max(1, min(MAX_PART_ROWS, PART_BYTES // output_bytes_per_row(job, source)))
 
 
-def output_bytes_per_row(job: Job, source: "Source") -> int:
+def output_bytes_per_row(job: Job, source: Source) -> int:
     """A generous estimate for one input row, with all its samples."""
     stored = _stored_bytes_per_row(job, source)
     size = _kept_bytes(job, source, stored)
@@ -53,7 +53,7 @@ def _outputs(stage: Stage, text_tokens: int) -> int:
     return pieces * whole_number(stage.sampling.get("n"), 1)
 
 
-def _kept_bytes(job: Job, source: "Source", stored: int) -> int:
+def _kept_bytes(job: Job, source: Source, stored: int) -> int:
     keep = job.output.keep
     heavy = [field.name for field in source.schema if _is_heavy(field.type)]
     if heavy and keep != "all" and not set(heavy) & set(keep or ()):
@@ -61,7 +61,7 @@ def _kept_bytes(job: Job, source: "Source", stored: int) -> int:
     return int(stored + min(stored * (_TEXT_EXPANSION - 1), _MAX_TEXT_BYTES))
 
 
-def _stored_bytes_per_row(job: Job, source: "Source") -> int:
+def _stored_bytes_per_row(job: Job, source: Source) -> int:
     # A file that source.limit cuts short has all its bytes and only some of its rows.
     whole = source.files[:-1] if source.num_rows == job.source.limit else source.files
     if rows := sum(file.num_rows for file in whole):

@@ -321,5 +321,5 @@ def _with_integer_keys(bias: Any) -> dict[int, float]:
     """JSON objects and Arrow structs have only text for keys."""
     try:
         return {int(token): value for token, value in expect(bias, dict, "logit_bias").items()}
-    except (ValueError, AttributeError):
+    except ValueError, AttributeError:
         raise RowError("read", "the keys of logit_bias should be token ids.") from None

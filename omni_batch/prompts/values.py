@@ -105,10 +105,10 @@ class Column:
         self._read = reader(schema.field(name).type, arrays)
         self._parse = parse
 
-    def __call__(self, row: "Row") -> Any:
+    def __call__(self, row: Row) -> Any:
         return self.parsed(row, self._parse)
 
-    def parsed(self, row: "Row", parse: Callable[[Any], Any] | None) -> Any:
+    def parsed(self, row: Row, parse: Callable[[Any], Any] | None) -> Any:
         columns, index = row
         try:
             value = self._read(columns[self.name][index])

@@ -54,7 +54,7 @@ def _generated(include: frozenset[str], response: Json) -> Answer:
     elif not answer.generation:  # hosted servers give none for a tool call
         answer.logprobs = []
     if (positions := of_prompt.get("prompt_logprobs")) and answer.prompt_token_ids:
-        answer.prompt_logprobs = list(map(_prompt_logprob, answer.prompt_token_ids, positions))
+        answer.prompt_logprobs = list(map(_prompt_logprob, answer.prompt_token_ids, positions, strict=False))
     return answer
 
 

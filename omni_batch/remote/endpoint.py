@@ -90,7 +90,7 @@ def glance(settings: StageSettings) -> tuple[Widths, int | None]:
     async def greet(server: Server) -> tuple[Widths, int | None] | None:
         try:
             return await asyncio.wait_for(server.greet(), GLANCE_S), server.context
-        except (Failure, TimeoutError):
+        except Failure, TimeoutError:
             return None
         finally:
             await server.client.close()

@@ -235,7 +235,7 @@ class Server:
                 raise
             self.resume_at = max(self.resume_at, monotonic() + failure.retry_after_s)
             await asyncio.sleep(failure.retry_after_s)
-        except (LookupError, TypeError, AttributeError):
+        except LookupError, TypeError, AttributeError:
             pass
         return {}
 

@@ -41,7 +41,7 @@ def pin_commit(repo: str, config: SourceConfig, known: dict[str, Any] | None) ->
             return HfApi(**options).dataset_info(repo, revision=config.revision, timeout=30).sha
         except errors.RevisionNotFoundError:
             raise JobError(f"source.revision: the dataset {repo} has no {config.revision!r}.") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        except errors.RepositoryNotFoundError, errors.HFValidationError:
             raise JobError(
                 f"source.path: {repo} is neither a local path nor a hub dataset that you can read. "
                 "For a private or gated one, set HF_TOKEN."
@@ -150,5 +150,5 @@ def _inside(path: str) -> str:
 def _json_field(file: Place, key: str) -> Any:
     try:
         return json.loads(file.text() or "{}").get(key)
-    except (ValueError, AttributeError):
+    except ValueError, AttributeError:
         return None  # a file of the user's that only shares the name

@@ -29,7 +29,7 @@ class Place:
     path: str
 
     @classmethod
-    def of(cls, url: str, options: dict[str, Any]) -> "Place":
+    def of(cls, url: str, options: dict[str, Any]) -> Place:
         try:
             fs, path = url_to_fs(url, **options)
         except (ImportError, ValueError, TypeError) as error:
@@ -49,19 +49,19 @@ class Place:
     def url(self) -> str:
         return self.path if self.is_local else bare_urls(self.fs.unstrip_protocol(self.path))
 
-    def __truediv__(self, name: str) -> "Place":
+    def __truediv__(self, name: str) -> Place:
         return Place(self.fs, posixpath.join(self.path, name))
 
     def info(self) -> Info | None:
         try:
             return _follow_link(retrying(lambda: self.fs.info(self.path), self.url))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
 
     def text(self) -> str | None:
         try:
             return retrying(lambda: self.fs.cat_file(self.path), self.url).decode("utf-8-sig", "replace")
-        except (FileNotFoundError, IsADirectoryError):
+        except FileNotFoundError, IsADirectoryError:
             return None
 
 

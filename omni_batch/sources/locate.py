@@ -47,7 +47,7 @@ def locate(config: SourceConfig, known_pin: dict[str, Any] | None, with_labels: 
             return replace(_located(config, [listing], declared, with_labels), pin=pin)
         listed = [_list(Place.of(path, config.storage_options), config) for path in config.path]
         return _located(config, [listing for listing, _ in listed], listed[0][1], with_labels)
-    except (JobError, RunError, MemoryError):
+    except JobError, RunError, MemoryError:
         raise
     except Exception as error:  # a missing or forbidden path, or a dataset's card or state in any shape
         raise JobError(bare_urls(f"source.path: cannot read {', '.join(config.path)}: {error!r}")) from None

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import pyarrow as pa
 from blake3 import blake3
@@ -11,8 +10,6 @@ from blake3 import blake3
 from omni_batch.arrow.types import without_views
 from omni_batch.sources.skipped import Skipped
 from omni_batch.sources.storage import StoredFile
-
-T = TypeVar("T")
 
 BATCH_ROWS = 8192
 BATCH_BYTES = 32 << 20
@@ -50,7 +47,7 @@ class Reader(ABC):
     declares_types = True  # false where the types are inferred from the values
     files: Sequence[StoredFile] = ()  # those that the fingerprint stands for
     members: Sequence[StoredFile] = ()  # of a folder: the files that are its rows, or that its rows name
-    metadata: "FileReader | None" = None  # of a folder: the file that holds its rows
+    metadata: FileReader | None = None  # of a folder: the file that holds its rows
 
     def arrange(self, places: Sequence[int]) -> None:
         """Give the rows in this order of `members`. Only for a folder whose files are its rows."""
@@ -98,7 +95,7 @@ def unreadable(num_rows: int, cause: str) -> Iterator[Batch]:
         yield Batch(blank(count), dict.fromkeys(range(count), cause))
 
 
-def gather(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
+def gather[T](sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
     """Rows, each given with its size in bytes, in groups. As Python objects they take several times that."""
     group: list[T] = []
     num_bytes = 0

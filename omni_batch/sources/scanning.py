@@ -151,7 +151,7 @@ def _is_appendable(reader: Reader, size: int) -> bool:
         if file.codec:
             with file.part(0, size).stream() as stream:
                 return b"".join(deque(iter(partial(stream.read, BUFFER_BYTES), b""), 1)).endswith(b"\n")
-    except (JobError, RunError, MemoryError):
+    except JobError, RunError, MemoryError:
         raise
     except Exception:  # from a decompressor: the file was written anew
         return False
@@ -191,7 +191,7 @@ def _scan_file(reader: Reader, limit: int | None) -> Scan:
     try:
         scan = reader.scan(limit)
         return replace(scan, schema=schemas.with_features(scan.schema, schemas.features_of(scan.schema)))
-    except (JobError, RunError, MemoryError):
+    except JobError, RunError, MemoryError:
         raise
     except Exception as error:  # from any of the parsers; storage raises only RunError
         raise JobError(

@@ -22,9 +22,9 @@ class Skipped:
     examples: tuple[str, ...] = ()
 
     @classmethod
-    def files(cls, names: Iterable[str]) -> "Skipped":
+    def files(cls, names: Iterable[str]) -> Skipped:
         counted = sorted(name for name in names if not _HOUSEKEEPING.search(name))
         return cls(len(counted), tuple(counted[:MAX_EXAMPLES]))
 
-    def __add__(self, other: "Skipped") -> "Skipped":
+    def __add__(self, other: Skipped) -> Skipped:
         return Skipped(self.count + other.count, (*self.examples, *other.examples)[:MAX_EXAMPLES])

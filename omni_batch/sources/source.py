@@ -255,7 +255,7 @@ def _read_file(
             position += offset
             if position == rows.stop and not to_the_end:
                 return
-    except (JobError, RunError, MemoryError):
+    except JobError, RunError, MemoryError:
         raise
     except Exception as error:
         raise RunError(f"cannot read {reader.name} at row {position}: {str(error).strip()}") from error

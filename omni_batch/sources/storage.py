@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import pyarrow as pa
 from fsspec import AbstractFileSystem
@@ -22,8 +22,6 @@ from fsspec.implementations.local import LocalFileSystem
 from omni_batch.errors import JobError, RunError
 from omni_batch.io.retry import attempts
 from omni_batch.secrets import bare_urls
-
-T = TypeVar("T")
 
 RETRY_DELAYS_S: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30)
 BUFFER_BYTES = 2 << 20
@@ -42,7 +40,7 @@ _FINAL = (JobError, FileNotFoundError, NotADirectoryError, IsADirectoryError, Pe
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def retrying(action: Callable[[], T], what: str) -> T:
+def retrying[T](action: Callable[[], T], what: str) -> T:
     """Run a storage operation with retries. Permanent errors are raised at once."""
     try:
         return attempts(RETRY_DELAYS_S, lambda error: not isinstance(_cause(error), _FINAL))(action)
@@ -76,12 +74,12 @@ class StoredFile:
     span: range | None = None  # the bytes that reading gives, if not all
 
     @classmethod
-    def from_info(cls, fs: AbstractFileSystem, info: dict[str, Any], name: str) -> "StoredFile":
+    def from_info(cls, fs: AbstractFileSystem, info: dict[str, Any], name: str) -> StoredFile:
         if info.get("size") is None:
             raise JobError(f"source.path: the server does not tell the size of {name}. Download it first.")
         return cls(fs, info["name"], escaped(name), info["size"], _fingerprint(info), _modified(info))
 
-    def part(self, start: int, stop: int) -> "StoredFile":
+    def part(self, start: int, stop: int) -> StoredFile:
         return replace(self, span=range(start, stop))
 
     def current_fingerprint(self) -> str:
@@ -92,7 +90,7 @@ class StoredFile:
         path = os.path.realpath(self.path) if self.is_local else self.path
         try:
             return _fingerprint(retrying(lambda: self.fs.info(path), self.name))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return ""
         except PermissionError as error:
             raise RunError(bare_urls(f"cannot read {self.name}: {error!r}")) from None
@@ -114,7 +112,7 @@ class StoredFile:
         return _RetryingFile(self)
 
     @contextmanager
-    def stream(self, offset: int = 0) -> Iterator["io.BufferedReader[Any]"]:
+    def stream(self, offset: int = 0) -> Iterator[io.BufferedReader[Any]]:
         """The content, decompressed and buffered. Only an uncompressed file has offsets."""
         with io.BufferedReader(self.open(), BUFFER_BYTES) as stored:
             stored.seek(offset)

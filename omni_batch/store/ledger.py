@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,6 @@ from omni_batch.store.writer import Writer
 
 __all__ = ["INDEX", "Ledger", "Progress", "Writer"]
 
-T = TypeVar("T")
 
 # Beyond these, looking at a whole cluster's work would take minutes on object storage.
 MAX_SEGMENTS_READ = 2000
@@ -103,5 +101,5 @@ class Ledger:
         self._store.parts.write(range(0), self._store.with_features(schema), [])
 
 
-def _spread(items: list[T], most: int) -> list[T]:
+def _spread[T](items: list[T], most: int) -> list[T]:
     return items[:: max(1, -(-len(items) // most))]

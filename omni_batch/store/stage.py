@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,6 @@ from omni_batch.store.journal import Journal, Segment
 from omni_batch.store.layout import DATA, STAGES, contains, overlap
 from omni_batch.store.parts import Part, Parts, Tally
 from omni_batch.store.tables import NO_OUTCOMES, ColumnNames, failed_rows, indices, one_copy, output_order
-
-T = TypeVar("T")
 
 _RELISTINGS = 8
 
@@ -103,7 +101,7 @@ class Store:
             else schema
         )
 
-    def examine(self, extent: Extent, look: Callable[[Extent], T]) -> list[T]:
+    def examine[T](self, extent: Extent, look: Callable[[Extent], T]) -> list[T]:
         """Call `look` on an extent. If a concurrent seal removed its files, list it again and retry."""
         extents = [extent]
         for _ in range(_RELISTINGS):
