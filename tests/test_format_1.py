@@ -114,6 +114,15 @@ def test_appended_lines_need_one_update_since_it_holds_no_hash(backend):
     assert grown[:-1] == rows and summary["rows_computed"] == 2
 
 
+def test_a_function_that_another_python_compiled_differently_needs_one_update(backend, monkeypatch):
+    monkeypatch.setattr("omni_batch.functions.digest._digest", lambda texts: "other")
+    with pytest.raises(omni_batch.JobError, match=r"run\.update=true"):
+        run()
+    summary, rows = run(run={"update": True})
+    assert without(HASHES, rows) == without(HASHES, UNBROKEN)
+    assert summary["rows_computed"] == 5
+
+
 def test_it_is_shown_and_exported(backend, capsys):
     cli._dispatch(["show", "half_done", "-n", "1"])
     assert UNBROKEN[0]["final_generation"][:20] in capsys.readouterr().out

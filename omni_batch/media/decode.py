@@ -93,7 +93,7 @@ def decode_audio(
         # Not vLLM's loader: where it falls back on PyAV, integer samples stay unscaled and interleaved.
         with _open_sound(media, content, limits) as container:
             stream = container.streams.audio[0]
-            rate = rate or stream.rate
+            rate = rate or stream.cctx.rate
             if excerpt := media.excerpt:
                 reserve(int(4 * rate * (excerpt.stop - excerpt.start)))
                 begins_s, frames = audio_frames(container, excerpt)

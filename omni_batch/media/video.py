@@ -38,8 +38,8 @@ def decode_video(
             if not container.streams.video:
                 raise ValueError("it has no picture track")
             stream = container.streams.video[0]
-            check_pixels(stream.width, stream.height, limits)
-            frame_bytes = 3 * stream.width * stream.height
+            check_pixels(stream.cctx.width, stream.cctx.height, limits)
+            frame_bytes = 3 * stream.cctx.width * stream.cctx.height
             if container.duration is None:
                 content = _with_duration(container)
         open_video = partial(open_container, content, limits)

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFile, ImageOps
 from omni_batch.arrow.tensors import from_numpy
 from omni_batch.config.schema import Limits
 from omni_batch.errors import RowError
-from omni_batch.media.decode import decode_audio, decode_image
+from omni_batch.media.decode import decode_audio, decode_image, open_container
 from omni_batch.media.fetch import Fetcher
 from omni_batch.media.video import decode_video
 from omni_batch.records import Media
@@ -278,6 +278,15 @@ def test_sampled_frames_keep_their_true_timing(make):
     assert (pixels.shape, pixels.dtype) == ((8, 32, 48, 3), np.uint8)
     assert (metadata["fps"], metadata["total_num_frames"], metadata["frames_indices"]) == (25, 380, indices)
     assert pixels[:, 16, 24, 0] == pytest.approx(np.array(indices) // 2, abs=6)
+
+
+def test_a_tag_that_is_not_utf_8_is_no_error():
+    file = io.BytesIO()
+    with soundfile.SoundFile(file, "w", 16_000, 1, format="WAV") as sound:
+        sound.title = "cafX"
+        sound.write(np.zeros(1600))
+    with open_container(file.getvalue().replace(b"cafX", b"caf\xe9"), LIMITS) as container:
+        assert container.metadata["title"].startswith("caf")
 
 
 @pytest.mark.parametrize("make", [video_file, frames])
