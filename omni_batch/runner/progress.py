@@ -1,6 +1,7 @@
 """This invocation's counts and timings, and their display."""
 
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -17,6 +18,12 @@ PLAIN_LINE_INTERVAL_S = 30
 TIMELINE_POINTS = 200
 
 
+class _Bar(tqdm):
+    """tqdm's own lock is a named semaphore, for which Python would start a further process."""
+
+    _lock = threading.RLock()
+
+
 class Meter:
     """Shows one bar on a terminal, and a plain line now and then elsewhere."""
 
@@ -30,7 +37,7 @@ class Meter:
         self._timeline: list[tuple[float, int, int]] = []
         self._timeline_step_s = 1.0
         self._replica_failures: list[dict[str, Any]] = []
-        self._bar: tqdm | None = None
+        self._bar: _Bar | None = None
 
     def begin(self, name: str, total: int, committed: Any, retrying: bool, reusing: bool = False) -> None:
         """`committed` is the ledger's progress over the rows of the stage that now begins."""
@@ -44,7 +51,7 @@ class Meter:
         phase = "reuse" if reusing else "startup"
         if sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {desc}"
-            self._bar = tqdm(total=total, initial=self._done, bar_format=layout, dynamic_ncols=True)
+            self._bar = _Bar(total=total, initial=self._done, bar_format=layout, dynamic_ncols=True)
         else:
             self._say(self._line(phase))
 
@@ -175,7 +182,7 @@ class Meter:
         return f"{line}, {rows:,.2f} rows/s, {tokens:,.0f} tokens/s, {self._errors:,} errors, {left} left"
 
     def _say(self, line: str) -> None:
-        tqdm.write(visible(line), file=sys.stderr)
+        _Bar.write(visible(line), file=sys.stderr)
 
     def _extend_timeline(self, seconds: float) -> None:
         if self._timeline and seconds - self._timeline[-1][0] < self._timeline_step_s:

@@ -19,6 +19,7 @@ from omni_batch.sources.storage import StoredFile, escaped, retrying
 Info = dict[str, Any]
 # Hidden files, and the working folders of Spark, Delta Lake and macOS. Cameras name files `_DSC1.jpg`.
 IGNORED = re.compile(r"(^|/)(\.[^/]*/?|_[^/]*/|_(SUCCESS|metadata|common_metadata)$)")
+_WEB = ("http://", "https://")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,8 @@ class Place:
 
     @classmethod
     def of(cls, url: str, options: dict[str, Any]) -> Place:
+        if url.startswith(_WEB):
+            options = {"retries": 0} | options  # or each of our tries would be four
         try:
             fs, path = url_to_fs(url, **options)
         except (ImportError, ValueError, TypeError) as error:
@@ -43,7 +46,7 @@ class Place:
 
     @property
     def is_web(self) -> bool:
-        return self.path.startswith(("http://", "https://"))
+        return self.path.startswith(_WEB)
 
     @property
     def url(self) -> str:
