@@ -20,7 +20,7 @@ from omni_batch.plan import make_plan
 from omni_batch.records import Prompt
 from omni_batch.reuse import count_reusable
 from omni_batch.reuse.copy import Copier
-from omni_batch.reuse.sample_assignment import NO_COPY, Claims, as_requests
+from omni_batch.reuse.sample_assignment import NO_COPY, Claims, Count, as_requests
 from omni_batch.runner.workers import Workers
 
 SAMPLED = {"temperature": 1.5, "seed": 0}
@@ -191,7 +191,7 @@ def test_claims_do_not_depend_on_how_the_rows_are_split(job, tmp_path, seed):
     cuts = [0, *sorted(chance.choice(range(1, 60), 9, replace=False)), 60]
     for start, stop in pairwise(cuts):
         if start == 0 or chance.random() < 0.5:  # another shard, or a resume
-            claims = Claims(plan, 0, Index(held), sampled_keys)
+            claims = Claims(plan, 0, Count(Index(held)), sampled_keys)
         if chance.random() < 0.8:  # or else these rows are committed
             rows = range(start, stop)
             requests = as_requests(ids[rows], keys[rows])
