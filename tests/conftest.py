@@ -5,6 +5,7 @@ import pytest
 
 import omni_batch
 from omni_batch.hardware import engine_runs_on_cpu
+from tests import preloaded
 from tests.s3 import s3, s3_endpoint  # noqa: F401
 
 # Set before anything imports vLLM or botocore, so that nothing but model downloads leaves loopback.
@@ -22,6 +23,14 @@ os.environ.update(
 
 # These need the official release. Tests elsewhere that are marked `release` run in both lanes.
 collect_ignore = ["release"] if engine_runs_on_cpu() else []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_workers(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_doctor.py":
+            patch.setattr("omni_batch.worker.process.start_child", preloaded.start_child)
+        yield
 
 
 @pytest.fixture(scope="session")

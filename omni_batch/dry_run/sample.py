@@ -78,7 +78,8 @@ def _first_stage_inputs(plan: Plan, runs: list[range]) -> Iterator[Inputs]:
     if job.output.conversation and job.conversation_stage.prompt.messages in plan.source.schema.names:
         kept = [*kept, str(job.conversation_stage.prompt.messages)]
     output = job.output.model_copy(update={"keep": kept, "conversation": None})
-    alone = replace(plan, job=job.model_copy(update={"stages": job.stages[:1], "output": output}))
+    first = job.model_copy(update={"stages": job.stages[:1], "output": output})
+    alone = replace(plan, job=first, templates=plan.templates[:1])
     deadline = time.monotonic() + READ_S
     for run in runs:
         yield from read_inputs(alone, 0, run, [np.arange(run.start, run.stop)])

@@ -9,11 +9,8 @@ import time
 from contextlib import suppress
 from importlib import metadata
 
-_FORKS = multiprocessing.get_context("forkserver")
-_PRELOADED = ("cli.main", "cli.serve", "cli.run_batch", "launchers.run_batch")
-_FORKS.set_forkserver_preload(
-    [*(f"vllm.entrypoints.{name}" for name in _PRELOADED), "vllm.v1.worker.cpu_worker"]
-)
+from tests.preloaded import FORKS
+
 SMALL = ("--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=200000000", "--max-num-seqs=4")
 
 
@@ -33,7 +30,7 @@ def _main(arguments):
 
 class Command:
     def __init__(self, *arguments):
-        self.process = _FORKS.Process(target=_main, args=[[*map(str, arguments), *SMALL]])
+        self.process = FORKS.Process(target=_main, args=[[*map(str, arguments), *SMALL]])
         self.process.start()
 
     def kill(self):
