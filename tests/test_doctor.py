@@ -18,6 +18,7 @@ def verdicts(printed):
 
 
 @pytest.mark.release
+@pytest.mark.release_only
 def test_it_passes_here_and_leaves_no_model_behind(capsys, tmp_path):
     doctor()
 
@@ -33,4 +34,7 @@ def test_it_fails_when_capture_is_wrong(capsys, watched, monkeypatch):
     with pytest.raises(RunError, match="failed capture"):
         doctor()
 
-    assert verdicts(capsys.readouterr().out).items() >= {"generation": "pass", "capture": "FAIL"}.items()
+    assert (
+        verdicts(capsys.readouterr().out).items()
+        >= {"generation": "pass", "capture": "FAIL", "images": "pass"}.items()
+    )

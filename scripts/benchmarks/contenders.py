@@ -41,7 +41,7 @@ def run_contender(name: str, job: dict[str, Any], files: list[Path], own_process
     if name in ("cli", "api"):
         job = job | {"output": {"include": ["prompt_token_ids", "output_token_ids"]}}
     elif name != "shipped" and engine_runs_on_cpu():
-        tuning = {"enforce_eager": True, "block_size": 32, "dtype": _our_dtype(job, files[0])}
+        tuning = {"enforce_eager": True, "block_size": 32, "dtype": our_dtype(job)}
         job = job | {"engine": tuning | job["engine"]}
         environment |= {"GLIBC_TUNABLES": ALLOCATOR, "OMP_NUM_THREADS": str(granted_cores())}
         environment.setdefault(
@@ -86,12 +86,12 @@ def _from_the_command_line(job: dict[str, Any], files: list[Path], environment: 
     return runs
 
 
-def _our_dtype(job: dict[str, Any], rows: Path) -> str:
+def our_dtype(job: dict[str, Any]) -> str:
     """Where we choose float32 for the CPU's sake, anyone who tunes vLLM would too."""
     with redirect_stdout(sys.stderr):  # vLLM logs to the stream that it finds on import
         from omni_batch.engine.arguments import vllm_config
 
-    (stage,) = load_job(job | {"source": {"path": str(rows)}, "output": {"path": "unused"}}).stages
+    (stage,) = load_job(job | {"source": {"path": "unused"}, "output": {"path": "unused"}}).stages
     kept = dict(os.environ)  # making a config for a CPU sets variables that no contender should inherit
     config = vllm_config(EngineSpec.of(stage), 1, granted_memory_bytes())
     os.environ.clear()

@@ -19,6 +19,7 @@ import aiohttp
 import pyarrow as pa
 import pyarrow.parquet as pq
 from aiohttp import web
+from benchmarks.contenders import our_dtype
 from benchmarks.measure import run_omni_batch
 from benchmarks.workloads import TEXT, words
 
@@ -67,6 +68,7 @@ def vllm_serve(model: str, log: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = ["--enforce-eager", "--max-model-len=512", f"--kv-cache-memory-bytes={2 << 30}"]
+    options.append("--dtype=" + our_dtype({"model": model, "prompt": {"text": "Any."}}))
     command = [sys.executable, "-c", VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}", *options]
     with log.open("w") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)

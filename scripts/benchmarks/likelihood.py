@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from benchmarks.contenders import our_dtype
 from benchmarks.measure import measure
 from benchmarks.overhead import WITHOUT_ENGINE
 from benchmarks.workloads import TEXT, words
@@ -20,7 +21,7 @@ import omni_batch
 from omni_batch.hardware import engine_runs_on_cpu, granted_cores
 from omni_batch.worker.environment import ALLOCATOR
 
-ENGINE = {"max_model_len": 2048, "dtype": "bfloat16"}
+ENGINE = {"max_model_len": 2048}
 ON_A_CPU = {"kv_cache_memory_bytes": 2 << 30, "enforce_eager": True, "block_size": 32}
 TOP_K = 20
 ROWS = {"endings": 64, "five-shot": 16, "perplexity": 128, "dump": 1200}
@@ -119,6 +120,7 @@ def ours(model: str, engine: dict[str, Any], runs: list[Rows], folder: Path) -> 
 
 def compare(model: str, names: list[str], scale: float, folder: Path) -> list[str]:
     engine = ENGINE | (ON_A_CPU if engine_runs_on_cpu() else {})
+    engine["dtype"] = our_dtype({"model": model, "engine": engine, "prompt": {"text": "Any."}})
     sizes = [max(round(ROWS[name] * scale), 1) for name in names]
     warm_up = make_rows(names[0], 2, seed=1)
     runs = [warm_up, *(make_rows(name, size, seed=0) for name, size in zip(names, sizes, strict=True))]

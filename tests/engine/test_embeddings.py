@@ -43,7 +43,9 @@ def reference(tiny_model):
     return AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
 
 
-@pytest.fixture(scope="module", params=PATHS)
+@pytest.fixture(
+    scope="module", params=["default", "compiled", pytest.param("two-ranks", marks=pytest.mark.release_only)]
+)
 def job(request, tiny_model):
     if "compiled" in request.param and not shutil.which("g++"):
         pytest.skip("compiling for a CPU needs g++")

@@ -13,7 +13,9 @@ from tests.engine.test_likelihood import CHOICES, check_choices, likelihood
 @pytest.mark.parametrize(
     ("save", "layer"),
     [
-        pytest.param(families.save_mixture_of_experts, 1, marks=pytest.mark.release),
+        pytest.param(
+            families.save_mixture_of_experts, 1, marks=[pytest.mark.release, pytest.mark.release_only]
+        ),
         (families.save_hybrid, -1),
     ],
 )

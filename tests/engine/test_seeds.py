@@ -4,7 +4,7 @@ import pytest
 
 import omni_batch
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.release_only]
 
 ROWS = 8
 
