@@ -52,8 +52,7 @@ def vllm_config(spec: EngineSpec, rows: int, memory_bytes: int) -> VllmConfig:
         config = EngineArgs(**defaults | given, dtype="float32").create_engine_config(UsageContext.LLM_CLASS)
     cpu.size_cache(config, given, rows, memory_bytes)
     internals.hook_into_workers(config, spec.layers, spec.scores_tokens)
-    if spec.scores_tokens:
-        hook_into_scheduler(config)
+    hook_into_scheduler(config, spec.scores_tokens)
     return config
 
 

@@ -59,13 +59,13 @@ def main():
     ).take_all()
 
     # One pipeline takes all the files. Its clock starts at the engine's first request, which leaves out what
-    # Ray prepared while the model loaded, and a run ends whenever another file's worth of rows is done.
+    # Ray prepared while the model loaded, and is divided evenly: its batches span the files.
     size = len(done) // len(files)
-    times = [min(row["arrived"] for row in done), *sorted(row["done"] for row in done)[size - 1 :: size]]
+    seconds = max(row["done"] for row in done) - min(row["arrived"] for row in done)
     done.sort(key=lambda row: row["row"])
     runs = [
         {
-            "seconds": times[run + 1] - times[run],
+            "seconds": seconds / len(files),
             "prompts": [list(map(int, row["prompt"])) for row in done[run * size : (run + 1) * size]],
             "answers": [list(map(int, row["answer"])) for row in done[run * size : (run + 1) * size]],
         }

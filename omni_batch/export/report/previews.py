@@ -89,7 +89,7 @@ def _picture(modality: str, content: bytes | Tensor, limits: Limits) -> Image.Im
     if modality == "video":
         with open_container(content, limits) as container:
             stream = container.streams.video[0]
-            _check_size(stream.width * stream.height, limits)
+            _check_size(stream.cctx.width * stream.cctx.height, limits)
             return next(container.decode(stream)).to_image()
     image = Image.open(io.BytesIO(content), formats=_FORMATS)
     image.draft(None, (THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
