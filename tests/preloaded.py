@@ -31,6 +31,13 @@ class _Child(FORKS.Process):
         self.join(timeout)
 
 
+def inspect_models_here():
+    """vLLM inspects each new architecture in a further process, which imports it all again."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
 def start_child(module, arguments, channels, environment, **_):
     """In place of `omni_batch.io.child.start_child`, for a child whose output is read."""
     (log, *ours), theirs = zip(*(socket.socketpair() for _ in range(1 + channels)), strict=True)
@@ -51,6 +58,9 @@ def _run(module, arguments, sockets, environment):
         stream.reconfigure(line_buffering=True)
     os.environ.clear()
     os.environ.update(environment)
+    if module == "omni_batch.worker":  # the watched worker spawns its engine, as the product does
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    inspect_models_here()
     tempfile.tempdir = None
     sys.argv[1:] = map(str, [*arguments, *descriptors])
     runpy.run_module(module, run_name="__main__", alter_sys=True)

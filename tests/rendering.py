@@ -11,6 +11,9 @@ from omni_batch.config import Limits, Stage
 from omni_batch.engine.arguments import vllm_config
 from omni_batch.engine.render import RowRenderer, load_processor
 from omni_batch.omni import omni_renderer
+from tests.preloaded import inspect_models_here
+
+inspect_models_here()
 
 
 class Ours:

@@ -49,6 +49,8 @@ def watch():
     def on_step(hooks, scheduled):
         if scheduled.finished_req_ids and order("kill"):
             os.kill(os.getpid(), signal.SIGKILL)
+        if scheduled.total_num_scheduled_tokens and order("terminate"):  # vLLM aborts what is in flight
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def on_item(cache, item, name):
         if item is None and order("lose_media"):

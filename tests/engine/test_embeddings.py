@@ -44,7 +44,8 @@ def reference(tiny_model):
 
 
 @pytest.fixture(
-    scope="module", params=["default", "compiled", pytest.param("two-ranks", marks=pytest.mark.release_only)]
+    scope="module",
+    params=["default", *(pytest.param(n, marks=pytest.mark.release_only) for n in ("compiled", "two-ranks"))],
 )
 def job(request, tiny_model):
     if "compiled" in request.param and not shutil.which("g++"):

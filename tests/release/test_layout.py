@@ -44,11 +44,12 @@ class TestText:
         assert layout == {"v2": True, "executor": "uni", "async": True, "spawned": True}
         assert row["truncated"] and row["num_output_tokens"] == 3 and row["num_prompt_tokens"] < 200
 
-    def test_a_killed_engine_is_replaced_and_no_answer_changes(self, job, run_rows, watched):
+    @pytest.mark.parametrize("harm", ["kill", "terminate"])
+    def test_a_killed_engine_is_replaced_and_no_answer_changes(self, job, run_rows, watched, harm):
         data = [{"text": f"row {index}"} for index in range(8)]
         unbroken = run_rows(job, data)
 
-        (watched / "kill").touch()
+        (watched / harm).touch()
 
         assert run_rows(job, data) == unbroken
         assert run_rows.summary["restarts"] == 1

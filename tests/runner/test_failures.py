@@ -177,19 +177,6 @@ def test_a_killed_or_frozen_engine_or_render_process_is_replaced(command, unbrok
     assert job.rows == unbroken[0].rows
 
 
-def test_an_engine_in_its_own_process_as_on_a_gpu_is_replaced_too(command, unbroken, monkeypatch):
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
-    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    job = command()
-    process = job.start(step_delay_s=0.1)
-    job.wait_for_a_commit()
-    # vLLM answers SIGTERM by aborting every request in flight.
-    next(child for child in engine_of(process).children() if "EngineCor" in child.name()).terminate()
-
-    assert process.wait(300) == 0
-    assert (job.summary["restarts"], job.rows) == (1, unbroken[0].rows)
-
-
 def test_a_row_that_kills_the_engine_is_isolated(command, unbroken):
     job = command(poison=[2])
 
