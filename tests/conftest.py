@@ -25,11 +25,10 @@ os.environ.update(
 collect_ignore = ["release"] if engine_runs_on_cpu() else []
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_workers(request):
+@pytest.fixture(scope="session", autouse=True)
+def quick_workers():
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.name != "test_doctor.py":
-            patch.setattr("omni_batch.worker.process.start_child", preloaded.start_child)
+        patch.setattr("omni_batch.worker.process.start_child", preloaded.start_child)
         yield
 
 

@@ -1,6 +1,6 @@
 """Processes forked from one that has imported vLLM, which takes 7 s of each engine's start.
 
-Jobs run as a command, replicas and the doctor start their workers as users do.
+Jobs run as a command, and replicas, start their workers as users do.
 """
 
 import multiprocessing

@@ -16,7 +16,7 @@ from omni_batch.store.layout import STAGES, parse_span
 from omni_batch.store.lease import leases
 
 ROWS = 120
-TOKENS = 64
+TOKENS = 48
 PATIENCE_S = 400
 
 

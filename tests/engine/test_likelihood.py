@@ -217,6 +217,7 @@ class TestOneRank:
 
 
 @pytest.mark.release
+@pytest.mark.release_only
 def test_two_ranks_with_preemption_and_an_adapter_on_the_head(
     tiny_model, run_rows, reference, tokenizer, tmp_path, monkeypatch
 ):

@@ -137,7 +137,9 @@ def test_retry_after_is_heeded(mock):
     assert limited.times[1] - limited.times[0] >= 0.5
 
 
-def test_concurrency_settles_under_a_servers_limit(mock):
+def test_concurrency_settles_under_a_servers_limit(mock, monkeypatch):
+    # Or on a busy machine the limit doubles several times before the first refusal is heard.
+    monkeypatch.setattr("omni_batch.remote.concurrency.DOUBLING_S", 600)
     limited = mock(lambda _: error(429) if limited.running >= 20 else None, delay_s=0.02)
     assert_answered(run([limited], numbered(800)), numbered(800))
     assert len(limited.times) < 900

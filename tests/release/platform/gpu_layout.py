@@ -8,6 +8,8 @@ import os
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
 
 class GpuLayoutPlatform(CpuPlatform):
     @property
@@ -17,10 +19,12 @@ class GpuLayoutPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        """Undo what the CPU platform forces: another process for a lone rank, and synchronous scheduling."""
+        """Undo what the CPU platform forces: a process for a lone rank, synchronous scheduling, and spawn."""
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
         chosen = parallel.distributed_executor_backend, scheduler.async_scheduling
+        method = os.environ.get(START_METHOD, "spawn")
         super().check_and_update_config(vllm_config)
+        os.environ[START_METHOD] = method
         parallel.distributed_executor_backend, scheduler.async_scheduling = chosen
         # The warm-up tries top-p sampling, whose CPU kernel in vLLM 0.36 is newer than those linked in.
         if os.environ.get("TRITON_INTERPRET"):
