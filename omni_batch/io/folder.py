@@ -76,8 +76,8 @@ class Folder:
         """Raises `FileNotFoundError` if there is no such file."""
         return self._attempt(f"read {name}", lambda: self._fs.cat_file(self._path(name)))
 
-    def read_many(self, lengths: Mapping[str, int]) -> list[bytes]:
-        """The first bytes of each file, fetched concurrently where the storage can."""
+    def read_many(self, lengths: Mapping[str, int | None]) -> list[bytes]:
+        """The first bytes of each file, or all for None, fetched concurrently where the storage can."""
         paths, ends = [self._path(name) for name in lengths], list(lengths.values())
 
         def fetch() -> list[bytes]:

@@ -18,7 +18,6 @@ class Tally(NamedTuple):
     """The file holds the outcomes of the part's failed rows."""
 
     name: str
-    size: int
     part_size: int
     progress: Progress
 
@@ -50,10 +49,10 @@ class Parts:
     def starting_in(self, rows: range) -> list[Part]:
         prefix = span_prefix(rows)
         tallies = defaultdict(list)
-        for name, size in self._folder.sizes(self._tallies, prefix).items():
+        for name in self._folder.sizes(self._tallies, prefix):
             span, counts, part_size = name.split(".")
             progress = Progress(*map(int, counts.split("_")))
-            tallies[span].append(Tally(f"{self._tallies}/{name}", size, int(part_size), progress))
+            tallies[span].append(Tally(f"{self._tallies}/{name}", int(part_size), progress))
         parts = [
             Part(f"{self._directory}/{name}", parse_span(name[5:]), size, tallies[name[5:30]])
             for name, size in self._folder.sizes(self._directory, f"part-{prefix}").items()
@@ -137,7 +136,8 @@ class Parts:
         return self._columns.outcomes(self.read(part, self._columns.for_outcomes))
 
     def failures(self, tallies: Sequence[Tally]) -> list[pa.Table]:
-        return [from_stream(file) for file in self._folder.read_many({t.name: t.size for t in tallies})]
+        """Read to their ends: since the listing, a retry may have written a longer tally of the same name."""
+        return list(map(from_stream, self._folder.read_many({tally.name: None for tally in tallies})))
 
     def delete(self, part: Part) -> None:
         self._folder.delete([*(tally.name for tally in part.tallies), part.name])

@@ -259,3 +259,15 @@ def test_a_large_part_is_ordered_in_bounded_slices(tmp_path, monkeypatch):
     part = pq.ParquetFile(next((tmp_path / "out/data").iterdir()))
     assert part.read()["blob"].to_pylist() == blobs
     assert max(part.read_row_group(n).nbytes for n in range(part.num_row_groups)) <= 20_000
+
+
+def test_a_tally_that_was_written_again_since_its_listing_is_read_whole(tmp_path, storage):
+    plan = planned(tmp_path, rows=10, output=storage)
+    work(plan, failing={2, 7})
+    store = plan.store(0)
+    (extent,) = store.extents(range(10))
+    outcomes = store.outcomes(extent)
+
+    store.parts.write_tally(extent.part, pa.Table.from_batches(outcomes.to_batches(1)), ())
+
+    assert np.flatnonzero(store.missing(extent, retry_errors=True)).tolist() == [2, 7]
